@@ -32,7 +32,7 @@ def test_a_file_that_grew_continues_and_a_half_written_line_waits(alluvium, tabl
     alluvium.ingest("logs/../logs/a", table)
     assert ids(table) == [0, 1, 22, 30, 40]
     assert [letter["position"] for letter in letters(table)] == ["4"]
-    assert all("lastUpdated" not in txn for txn in actions(table, "txn"))
+    assert {txn["lastUpdated"] for txn in actions(table, "txn")} == {253_402_300_799_000}
 
 
 def test_a_replaced_file_starts_over_even_at_the_same_size(alluvium, table, logs):

@@ -11,11 +11,13 @@ use anyhow::Result;
 use async_trait::async_trait;
 
 use super::Tables;
-use crate::record::{Batch, Identity, Message, Order, Origin, Positions, TimeUnit, Timestamp, Wrapping};
+use crate::record::{
+    AppId, Batch, Identity, Message, Order, Origin, Positions, TableField, TimeUnit, Timestamp, Wrapping,
+};
 use crate::source::{Delivery, Event, Source, sqs};
 use crate::table::{DeadLetters, Letters, Store, StoredLetter};
 
-pub const FENCE: &str = "alluvium.redrives";
+pub const FENCE: AppId = AppId::Table(TableField::Redrives);
 
 pub struct Redrive {
     store: Store,
@@ -71,7 +73,7 @@ impl Source for Redrive {
     }
 
     async fn seek(&mut self, positions: &Positions) -> Result<()> {
-        self.fence = positions.get(FENCE).copied().unwrap_or(0);
+        self.fence = positions.get(&FENCE).copied().unwrap_or(0);
         self.letters = DeadLetters::read(self.store.clone()).await?;
         Ok(())
     }
@@ -134,7 +136,7 @@ impl Origin for Redriven {
     }
 
     fn positions_after(&self, message: &Message) -> Positions {
-        Positions::from([(FENCE.to_owned(), self.fence + i64::from(message.tag) + 1)])
+        Positions::from([(FENCE, self.fence + i64::from(message.tag) + 1)])
     }
 
     fn order(&self, message: &Message) -> Order {

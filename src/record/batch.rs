@@ -1,19 +1,10 @@
 //! Messages as a source hands them over: bytes, and where they came from.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{Column, Order, TimeUnit, Timestamp, Wrapping};
-
-/// How far sources have been read: the table's `txn` actions, by application id.
-pub type Positions = BTreeMap<String, i64>;
-
-/// The application id of one of a pipeline's positions.
-pub fn position_key(pipeline: &str, rest: &str) -> String {
-    format!("alluvium/{}/{rest}", pipeline.replace('%', "%25").replace('/', "%2F"))
-}
+use super::{Column, Order, Positions, TimeUnit, Timestamp, Wrapping};
 
 /// The identity of a message that has no position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

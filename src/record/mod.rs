@@ -1,5 +1,6 @@
 //! The few types that stages hand to each other. Nothing here does I/O.
 
+mod app_id;
 mod batch;
 pub mod container;
 pub mod frame;
@@ -13,7 +14,10 @@ mod schema;
 mod time_unit;
 mod world;
 
-pub use batch::{Batch, Identity, Message, MessageId, Origin, Positions, Types, position_key};
+pub use app_id::{
+    AppId, FileField, FileId, PartitionField, Positions, ShardField, SourceId, StreamField, StreamId, TableField,
+};
+pub use batch::{Batch, Identity, Message, MessageId, Origin, Types};
 pub use guard::guarded;
 pub use key::{Former, KeyHash, Keying, Place, Standing, Style, Upsert};
 pub use letter::{Letter, Wrapping};

@@ -12,10 +12,10 @@ use foldhash::HashSet;
 use serde_json::json;
 
 use super::log::Version;
-use super::log::actions::{Action, Add, CommitInfo, Remove, Txn};
+use super::log::actions::{Action, Add, CommitInfo, Remove};
 use super::log::note::{Horizon, Ids, MessageNote, Note};
 use super::{Definition, Suspects, Table};
-use crate::record::{Backoff, MessageId, Positions, Safeguard};
+use crate::record::{AppId, Backoff, MessageId, Positions, Safeguard};
 
 /// How many commits go by without meeting another writer before we stop looking for one first.
 const WARY_COMMITS: u8 = 4;
@@ -29,9 +29,9 @@ pub struct Proposal {
     pub(super) adds: Vec<Add>,
     pub(super) removes: Vec<Remove>,
     /// Each position's value when it was last seen, and its new value.
-    pub(super) positions: Vec<(String, Option<i64>, i64)>,
+    pub(super) positions: Vec<(AppId, Option<i64>, i64)>,
     /// `txn` actions that are written whatever their last values were.
-    pub(super) stamps: Vec<(String, i64)>,
+    pub(super) stamps: Positions,
     /// It holds only if no other commit comes between.
     pub(super) is_exclusive: bool,
     /// The operation's name, if it changes no row.
@@ -50,6 +50,11 @@ impl Proposal {
     pub fn rebase(&mut self, table: &Table) -> bool {
         self.read_version = table.version();
         self.planned_on == table.log.definition
+    }
+
+    /// Stores numbers whatever their last values were.
+    pub fn stamp<I: Into<AppId>>(&mut self, numbers: impl IntoIterator<Item = (I, i64)>) {
+        self.stamps.extend(numbers.into_iter().map(|(id, number)| (id.into(), number)));
     }
 
     /// Stores `moved`, provided that the table still has what `seen` has for those keys.
@@ -91,7 +96,7 @@ impl Table {
             adds: Vec::new(),
             removes: Vec::new(),
             positions: Vec::new(),
-            stamps: Vec::new(),
+            stamps: Positions::new(),
             is_exclusive: false,
             upkeep: None,
             suspects: None,
@@ -144,7 +149,7 @@ impl Table {
                 return Ok(Outcome::Stale(stale));
             }
             let version = Version::after(self.log.version);
-            if self.log.append(&self.actions(proposal, version)).await? {
+            if self.log.append(&self.actions(proposal, version)?).await? {
                 return Ok(Outcome::Committed(version));
             }
             if in_doubt.is_some() {
@@ -168,7 +173,7 @@ impl Table {
         let planned_on = proposal.planned_on.as_deref();
         let made_anew =
             planned_on.is_some_and(|planned_on| current.is_none_or(|current| current.id() != planned_on.id()));
-        let has_moved = proposal.positions.iter().any(|(key, seen, _)| self.log.positions.get(key) != seen.as_ref());
+        let has_moved = proposal.positions.iter().any(|(key, seen, _)| self.positions().get(key) != seen.as_ref());
         let has_gone_back = self.log.version < proposal.read_version;
         if made_anew || has_gone_back || (has_moved && self.world().has(Safeguard::PositionFence)) {
             return Ok(Some(Stale::Positions));
@@ -198,12 +203,12 @@ impl Table {
         Ok(None)
     }
 
-    fn actions(&self, proposal: &Proposal, version: Version) -> Vec<Action> {
+    fn actions(&self, proposal: &Proposal, version: Version) -> Result<Vec<Action>> {
         let current = self.log.definition.as_deref();
-        // If another writer changed the definition, it has made it fit, and its word stands.
+        // A concurrent commit has set a compatible definition; keep it.
         let definition = current.filter(|_| current != proposal.planned_on.as_deref()).unwrap_or(&proposal.definition);
         let mut note = proposal.note.clone();
-        let mut positions: Vec<_> = proposal
+        let mut positions: Positions = proposal
             .positions
             .iter()
             .filter(|(_, seen, value)| *seen != Some(*value))
@@ -211,15 +216,20 @@ impl Table {
             .collect();
         positions.extend(proposal.stamps.clone());
         if let Some(letters) = &mut note.dead_letters {
-            letters.previous = self.log.positions.get(&letters.chain).map(|version| Version(*version as u64));
-            positions.push((letters.chain.clone(), version.0 as i64));
+            letters.previous = self.positions().get(&letters.chain).map(|version| Version(*version as u64));
+            positions.insert(letters.chain.clone(), version.0 as i64);
         }
 
         let now = self.world().now().millis();
         if let Some(messages) = &mut note.messages {
-            (messages.time, messages.before) = (now, Horizon::stored(&self.log.positions));
+            (messages.time, messages.before) = (now, Horizon::stored(self.positions()));
             positions.extend(Horizon::after(messages.before, now, messages.sent[1]).positions());
         }
+        // Another engine's table keeps its metadata for as long as it holds nothing of ours.
+        let has_state = definition.is_ours() || positions.keys().any(|id| !matches!(id, AppId::Plain(_)));
+        let txns = self.log.txns.write(positions)?;
+        let definition =
+            if has_state || self.log.txns.has_unmigrated() { &definition.in_current_format() } else { definition };
         let stamped =
             definition.protocol.has("inCommitTimestamp") && definition.metadata.is_on("delta.enableInCommitTimestamps");
         let in_commit_timestamp =
@@ -243,10 +253,7 @@ impl Table {
         if current.is_none_or(|current| current.metadata != definition.metadata) {
             actions.push(Action { meta_data: Some(Box::new(definition.metadata.clone())), ..Action::default() });
         }
-        actions.extend(positions.into_iter().map(|(app_id, version)| Action {
-            txn: Some(Txn { app_id, version, last_updated: None }),
-            ..Action::default()
-        }));
+        actions.extend(txns.into_iter().map(|txn| Action { txn: Some(txn), ..Action::default() }));
         actions.extend(
             proposal
                 .removes
@@ -255,6 +262,6 @@ impl Table {
         );
         actions
             .extend(proposal.adds.iter().map(|add| Action { add: Some(Box::new(add.clone())), ..Action::default() }));
-        actions
+        Ok(actions)
     }
 }

@@ -1,5 +1,6 @@
 //! What a table is, apart from its files: protocol, columns, partitioning and properties.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,10 +14,11 @@ use super::log::{Protocol, schema};
 use crate::record::{Column, Derivation, Keying, Partition, Type, World};
 
 /// The version of everything that Alluvium stores beyond plain Delta. See docs/format.md.
-const FORMAT_VERSION: u32 = 1;
+const FORMAT_VERSION: u32 = 2;
 /// What does not parse cannot say which format it is in.
 pub const DAMAGED_OR_LATER: &str = "is damaged and must be restored, or needs a later Alluvium";
 const FORMAT_PROPERTY: &str = "alluvium.formatVersion";
+const ADOPTED_PROPERTY: &str = "alluvium.adopted";
 const DERIVED_PROPERTY: &str = "alluvium.derivedPartitions";
 const KEYING_PROPERTY: &str = "alluvium.keying";
 const BLANK_PROPERTY: &str = "alluvium.blank";
@@ -178,7 +180,21 @@ impl Definition {
 
     /// Whether Alluvium made the table.
     pub fn is_ours(&self) -> bool {
-        self.metadata.property(FORMAT_PROPERTY).is_some()
+        self.metadata.property(FORMAT_PROPERTY).is_some() && !self.metadata.is_on(ADOPTED_PROPERTY)
+    }
+
+    /// With the format's version, so that an earlier Alluvium refuses the table instead of missing its positions.
+    pub(super) fn in_current_format(&self) -> Cow<'_, Self> {
+        let (stored, current) = (self.metadata.property(FORMAT_PROPERTY), FORMAT_VERSION.to_string());
+        if stored == Some(&current) {
+            return Cow::Borrowed(self);
+        }
+        let mut migrated = self.clone();
+        if stored.is_none() {
+            migrated.set(ADOPTED_PROPERTY, "true".to_owned());
+        }
+        migrated.set(FORMAT_PROPERTY, current);
+        Cow::Owned(migrated)
     }
 
     pub(super) fn check_writable(&self) -> Result<()> {

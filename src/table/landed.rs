@@ -124,7 +124,7 @@ impl Landed {
         }
         if !is_followed {
             self.own.take_if(|_| !self.table.is_empty() && self.table != table);
-            (self.table, self.versions, self.before) = (table.to_owned(), end..end, Horizon::stored(&log.positions));
+            (self.table, self.versions, self.before) = (table.to_owned(), end..end, Horizon::stored(log.positions()));
             self.commits.clear();
         }
         Ok(())

@@ -36,7 +36,7 @@ pub use self::store::transient;
 pub use self::store::{Aws, Location, Storage, Store};
 pub use self::upkeep::{Chore, Effort, Packing, Retention, Survey};
 pub use self::write::{Limits, Split, Writer};
-use crate::record::{Column, OnDataLoss, Partition, Positions, World};
+use crate::record::{Column, OnDataLoss, Partition, Positions, TableField, World};
 
 pub struct Table {
     log: Log,
@@ -133,7 +133,11 @@ impl Table {
     }
 
     pub fn positions(&self) -> &Positions {
-        &self.log.positions
+        self.log.positions()
+    }
+
+    fn stored(&self, field: TableField) -> Option<i64> {
+        self.positions().get(&field.into()).copied()
     }
 
     /// Sets how many bytes of message ids stay in memory, and what to do when older ones are gone.

@@ -89,7 +89,7 @@ impl SourceOptions {
         let group = format!("alluvium-{}-{:08x}", config.name, xxhash_rust::xxh3::xxh3_64(tables.as_bytes()) >> 32);
         let settings = Settings {
             address: address.clone(),
-            keys: Keys { pipeline: config.name.clone(), app_id: self.kafka.app_id.clone() },
+            keys: Keys { pipeline: config.name.as_str().into(), app_id: self.kafka.app_id.clone() },
             group: self.kafka.group.clone().unwrap_or(group),
             options,
             iam,

@@ -18,7 +18,7 @@ use self::sqs::SqsOptions;
 use super::Session;
 use super::values::{share, size, text_file, time};
 use crate::pipeline::{self, Config, Tables};
-use crate::record::Timestamp;
+use crate::record::{AppId, SourceId, Timestamp};
 use crate::source::file::{Files, Pipe};
 use crate::source::{self, Beginning, KafkaAddress, Landed, Source};
 
@@ -164,11 +164,13 @@ impl SourceOptions {
     /// Reading a stream from its start would double the rows that something else has landed from it.
     pub async fn check_beginning(&self, address: &Address, tables: &Tables) -> Result<()> {
         let (root, is_appending) = (tables.root(), !tables.config().decode.is_keyed());
-        let is_ours =
-            |key: &String| key.starts_with("alluvium/") && matches!(key.split('/').nth(2), Some("kinesis" | "kafka"));
-        let is_apps =
-            |key: &String| key.rsplit_once('-').is_some_and(|(app_id, _)| Some(app_id) == self.kafka.app_id.as_deref());
-        let has_positions = root.positions().keys().any(|key| is_ours(key) || is_apps(key));
+        let has_positions = root.positions().keys().any(|id| match id {
+            AppId::Source(_, source) => !matches!(source, SourceId::File(..) | SourceId::Routed(..)),
+            AppId::Plain(name) => {
+                name.rsplit_once('-').is_some_and(|(app_id, _)| Some(app_id) == self.kafka.app_id.as_deref())
+            }
+            _ => false,
+        });
         ensure!(
             !(address.has_shards()
                 && self.from.is_none()

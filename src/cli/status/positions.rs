@@ -4,36 +4,32 @@ use std::collections::BTreeMap;
 
 use percent_encoding::percent_decode_str;
 
-use crate::record::Positions;
+use crate::record::{AppId, FileField, FileId, PartitionField, Positions, ShardField, SourceId};
 
 /// By pipeline, and then by file, shard or partition.
 pub fn readable(positions: &Positions) -> BTreeMap<String, BTreeMap<String, String>> {
-    let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let mut pipelines = BTreeMap::<_, BTreeMap<_, String>>::new();
-    for (key, value) in positions {
-        let ["alluvium", name, kind, rest] = key.splitn(4, '/').collect::<Vec<_>>()[..] else { continue };
-        let (own, (place, part)) =
-            (pipelines.entry(decoded(name)).or_default(), rest.rsplit_once('/').unwrap_or_default());
-        let shard = || {
-            place
-                .split_once('@')
-                .zip(place.split_once('/'))
-                .map(|((stream, _), (_, shard))| format!("kinesis://{stream}/{shard}"))
-        };
-        match (kind, part, shard()) {
-            ("file", "offset", _) if *value > 0 && !place.contains('#') => {
-                drop(own.insert(format!("/{}", decoded(place)), value.to_string()))
+    for (id, number) in positions {
+        let AppId::Source(pipeline, source) = id else { continue };
+        let own = pipelines.entry(pipeline.to_string()).or_default();
+        match source {
+            SourceId::File(FileId { path, displaced: None }, FileField::Offset) if *number > 0 => {
+                own.insert(percent_decode_str(path).decode_utf8_lossy().into_owned(), number.to_string());
             }
-            ("kafka", partition, _) if partition.parse::<u32>().is_ok() => {
-                drop(own.insert(format!("kafka://{rest}"), value.to_string()))
+            SourceId::Partition(topic, partition, PartitionField::Offset) => {
+                own.insert(format!("kafka://{topic}/{partition}"), number.to_string());
             }
-            // In order of name, "finished" comes before the digits.
-            ("kinesis", "finished", Some(shard)) => drop(own.insert(shard, "finished".to_owned())),
-            ("kinesis", _, Some(shard)) if part.starts_with("sequence") => match own.entry(shard).or_default() {
-                digits if digits == "finished" => {}
-                digits if part == "sequence0" => *digits = value.to_string()[1..].to_owned(),
-                digits => *digits += &value.to_string()[1..],
-            },
+            // These sort before the sequence numbers' pieces.
+            SourceId::Shard(stream, shard, ShardField::Finished) => {
+                own.insert(format!("kinesis://{}/{shard}", stream.name), "finished".to_owned());
+            }
+            SourceId::Sequence(stream, shard, piece) => {
+                match own.entry(format!("kinesis://{}/{shard}", stream.name)).or_default() {
+                    digits if digits == "finished" => {}
+                    digits if *piece == 0 => *digits = number.to_string()[1..].to_owned(),
+                    digits => *digits += &number.to_string()[1..],
+                }
+            }
             _ => {}
         }
     }

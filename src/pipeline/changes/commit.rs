@@ -79,7 +79,7 @@ impl Lane {
         let mut cover = Cover { identities: shared.identities(members), ..Cover::default() };
         if shared.delivery == Delivery::Letters {
             cover.identities.retain(|identity| !shared.split_letters.contains(&identity.id));
-            cover.positions.insert(FENCE.to_owned(), self.seen.get(FENCE).map_or(1, |fence| fence + 1));
+            cover.positions.insert(FENCE, self.seen.get(&FENCE).map_or(1, |fence| fence + 1));
             return cover;
         }
         // A renamed file's position moves to its new name, before a new file takes the old one.

@@ -6,11 +6,11 @@ use std::time::Duration;
 use anyhow::Result;
 use async_trait::async_trait;
 
-use crate::record::{Batch, Message, Origin, Positions, Timestamp, World, position_key};
+use crate::record::{AppId, Batch, Message, Origin, PartitionField, Positions, SourceId, Timestamp, World};
 use crate::source::{Delivery, Event, Source};
 
 pub struct Stream {
-    key: Option<String>,
+    key: Option<AppId>,
     messages: Arc<Vec<String>>,
     next: usize,
     world: World,
@@ -18,7 +18,8 @@ pub struct Stream {
 
 impl Stream {
     pub fn new(pipeline: Option<&str>, messages: Arc<Vec<String>>, world: World) -> Self {
-        Self { key: pipeline.map(|pipeline| position_key(pipeline, "stream")), messages, next: 0, world }
+        let offset = SourceId::Partition("stream".into(), 0, PartitionField::Offset);
+        Self { key: pipeline.map(|pipeline| AppId::Source(pipeline.into(), offset)), messages, next: 0, world }
     }
 }
 
@@ -61,7 +62,7 @@ impl Source for Stream {
     }
 }
 
-struct Offsets(Option<String>);
+struct Offsets(Option<AppId>);
 
 impl Origin for Offsets {
     fn source(&self, _: &Message) -> &str {

@@ -7,7 +7,7 @@ use bytes::{Bytes, BytesMut};
 use memchr::{memchr, memchr_iter};
 use xxhash_rust::xxh3::Xxh3Default;
 
-use super::plan::Mark;
+use super::position::{FileKey, Mark};
 use super::text::{self, Text};
 use crate::record::frame::{self, Frame, Scan, Stop, Tail};
 use crate::record::{Batch, Format, MAX_RECORD_BYTES, Message, Origin, Positions, Timestamp, World, container};
@@ -56,7 +56,7 @@ impl Progress {
 pub struct Chunks {
     name: Arc<str>,
     /// The file's key among the positions. A pipe has none.
-    key: Option<Arc<str>>,
+    key: Option<FileKey>,
     format: Format,
     world: World,
     /// Text that has been read and not handed on. It starts at `progress`.
@@ -77,8 +77,8 @@ struct Oversized {
 }
 
 impl Chunks {
-    pub fn new(name: String, key: Option<String>, format: Format, world: World) -> Self {
-        let (name, key, buffer) = (name.into(), key.map(Into::into), BytesMut::new());
+    pub fn new(name: String, key: Option<FileKey>, format: Format, world: World) -> Self {
+        let (name, buffer) = (name.into(), BytesMut::new());
         Self {
             name,
             key,
@@ -264,7 +264,7 @@ impl Chunks {
     }
 
     fn batch(&self, data: Bytes, messages: Vec<Message>, start: Progress, oversized: Option<u64>) -> Batch {
-        let positions = self.key.as_ref().map(|key| self.progress.mark().positions(key)).unwrap_or_default();
+        let positions = self.key.as_ref().map(|key| key.at(self.progress.mark())).unwrap_or_default();
         let (name, key, arrived) = (self.name.clone(), self.key.clone(), self.world.now());
         let lines = std::sync::OnceLock::new();
         let origin =
@@ -275,7 +275,7 @@ impl Chunks {
 
 struct Chunk {
     name: Arc<str>,
-    key: Option<Arc<str>>,
+    key: Option<FileKey>,
     data: Bytes,
     start: Progress,
     arrived: Timestamp,
@@ -308,7 +308,7 @@ impl Origin for Chunk {
         let Some(key) = &self.key else { return Positions::new() };
         let mut progress = self.start.clone();
         progress.pass(&self.data[..message.end as usize]);
-        progress.mark().positions(key)
+        key.at(progress.mark())
     }
 
     fn header(&self, _: &Message) -> Option<&[u8]> {
@@ -316,9 +316,8 @@ impl Origin for Chunk {
     }
 
     fn is_covered(&self, message: &Message, positions: &Positions) -> bool {
-        let landed =
-            self.key.as_ref().filter(|_| !positions.is_empty()).and_then(|key| positions.get(&format!("{key}/offset")));
-        landed.is_some_and(|landed| self.start.offset + u64::from(message.start) < *landed as u64)
+        let landed = self.key.as_ref().filter(|_| !positions.is_empty()).and_then(|key| key.stored(positions));
+        landed.is_some_and(|landed| self.start.offset + u64::from(message.start) < landed.offset)
     }
 
     fn size(&self, message: &Message) -> u64 {

@@ -6,6 +6,7 @@
 mod chunks;
 mod pipe;
 mod plan;
+mod position;
 mod sample;
 mod text;
 
@@ -20,11 +21,12 @@ use tokio::sync::mpsc;
 
 use self::chunks::Chunks;
 pub use self::pipe::Pipe;
-use self::plan::{Mark, Plan, Step};
+use self::plan::{Plan, Step};
+use self::position::FileKey;
 use super::{Delivery, Event, Source};
 use crate::meter::Meter;
 use crate::record::frame::Tail;
-use crate::record::{Batch, Format, Positions, World, position_key};
+use crate::record::{Batch, Format, Positions, World};
 
 /// A file, or all the files under a folder.
 pub struct Files {
@@ -69,13 +71,9 @@ impl Source for Files {
 
     /// An offset means nothing once its file has been replaced, and follows one that was renamed.
     fn verify(&self, table: &Positions, root: &Positions) -> BoxFuture<'static, Result<Positions>> {
-        let is_ahead = |key: &str| {
-            let file = key.rsplit_once('/').map_or(key, |(file, _)| file);
-            ["offset", "hash"].map(|part| format!("{file}/{part}")).iter().any(|key| table.get(key) != root.get(key))
-        };
-        let prefix = position_key(&self.reader.pipeline, "file");
+        let is_ahead = |key: FileKey| key.stored(table) != key.stored(root);
         let mut ahead = table.clone();
-        ahead.retain(|key, _| key.starts_with(&prefix) && is_ahead(key));
+        ahead.retain(|id, _| FileKey::of(id, &self.reader.pipeline).is_some_and(is_ahead));
 
         let reader = self.reader.clone();
         Box::pin(
@@ -170,12 +168,5 @@ impl Reader {
             tracing::warn!("{}:{line}: the last record is not finished; it waits for a later run", step.shown);
         }
         Ok(Read::Done)
-    }
-}
-
-impl Mark {
-    /// The `txn` actions that store this mark for the file with this key.
-    fn positions(self, key: &str) -> Positions {
-        Positions::from([(format!("{key}/offset"), self.offset as i64), (format!("{key}/hash"), self.hash)])
     }
 }

@@ -1,33 +1,25 @@
 //! Decides where each file continues, by comparing the files with the table's positions.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 
 use super::chunks::Progress;
+use super::position::{FileKey, Mark, stored_marks};
 use super::sample;
 use super::text;
 use crate::record::frame::{self, Frame, Tail};
-use crate::record::{Format, Positions, position_key};
+use crate::record::{FileField, FileId, Format, Positions};
 
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%').add(b'#');
-/// Marks the entry of a file that another has replaced, and that may yet turn up elsewhere.
-const DISPLACED: &str = "#displaced";
-/// How many of those are remembered for each path.
+/// How many replaced files are remembered for each path, since they may yet turn up elsewhere.
 const GENERATIONS: i64 = 32;
-
-/// How much of a file's text has landed, and 63 bits of that text's hash.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Mark {
-    pub offset: u64,
-    pub hash: i64,
-}
 
 #[derive(Default)]
 pub struct Plan {
@@ -43,7 +35,7 @@ pub struct Plan {
 
 pub struct Step {
     pub shown: String,
-    pub key: String,
+    pub key: FileKey,
     pub from: Mark,
     pub size: u64,
     path: PathBuf,
@@ -67,10 +59,9 @@ fn open(path: &Path) -> io::Result<Option<File>> {
 
 impl Plan {
     pub fn new(root: &Path, pipeline: &str, format: Format, positions: &Positions) -> Result<Self> {
-        let prefix = position_key(pipeline, "file");
         // Marks that no file at hand has been matched with yet.
-        let mut unclaimed = stored_marks(&prefix, positions);
-        let files = list(root, &prefix)?;
+        let mut unclaimed = stored_marks(pipeline, positions);
+        let files = list(root, &pipeline.into())?;
         let mut plan = Plan { files: files.len(), ..Plan::default() };
 
         let mut found = Vec::new();
@@ -91,14 +82,13 @@ impl Plan {
                 find_mark(&step.path, &marks, format).with_context(|| format!("cannot read {}", step.shown))?;
             let Some((mark, _)) = matched else { continue };
             // A file that is still in its old place has been copied, and a copy is a new file.
-            let gone =
-                |(key, stored): &(&String, &Mark)| **stored == mark && !still_holds(&key[prefix.len()..], mark, format);
+            let gone = |(key, stored): &(&FileKey, &Mark)| **stored == mark && !still_holds(&key.file, mark, format);
             if let Some(old) = unclaimed.iter().find(gone).map(|(key, _)| key.clone()) {
-                let was = old[prefix.len()..].split(DISPLACED).next().unwrap_or_default();
+                let was = &old.file.path;
                 plan.remarks.push(format!("{} starts with what has landed from {was}, and continues it", step.shown));
                 unclaimed.remove(&old);
-                plan.moves.extend(Mark::default().positions(&old));
-                renamed.extend(mark.positions(&step.key));
+                plan.moves.extend(old.at(Mark::default()));
+                renamed.extend(step.key.at(mark));
                 *found = matched;
             }
         }
@@ -109,13 +99,15 @@ impl Plan {
                     let remark = "no longer starts with what has landed from it, so all of it lands as new";
                     plan.remarks.push(format!("{} {remark}", step.shown));
                 }
-                let counter = format!("{}/replacements", step.key);
+                let counter = step.key.id(FileField::Replacements);
                 let count = positions.get(&counter).copied().unwrap_or(0);
                 plan.moves.insert(counter, count + 1);
-                plan.moves.extend(Mark::default().positions(&step.key));
-                renamed.extend(old.positions(&format!("{}{DISPLACED}{}", step.key, count % GENERATIONS)));
+                plan.moves.extend(step.key.at(Mark::default()));
+                let mut displaced = step.key.clone();
+                displaced.file.displaced = Some(count.rem_euclid(GENERATIONS) as u8);
+                renamed.extend(displaced.at(*old));
             }
-            plan.reached.extend(found.iter().flat_map(|(mark, _)| mark.positions(&step.key)));
+            plan.reached.extend(found.iter().flat_map(|(mark, _)| step.key.at(*mark)));
             match found {
                 Some((_, Rest::Nothing)) => continue,
                 Some((mark, Rest::More)) => step.from = mark,
@@ -129,23 +121,14 @@ impl Plan {
     }
 }
 
-fn stored_marks(prefix: &str, positions: &Positions) -> BTreeMap<String, Mark> {
-    let marks = positions.iter().filter(|(id, _)| id.starts_with(prefix)).filter_map(|(id, offset)| {
-        let key = id.strip_suffix("/offset")?;
-        let mark = Mark { offset: u64::try_from(*offset).ok()?, hash: *positions.get(&format!("{key}/hash"))? };
-        (mark.offset > 0).then(|| (key.to_owned(), mark))
-    });
-    marks.collect()
-}
-
 /// The files under `root` in order of name, without hidden ones and without Delta tables.
-fn list(root: &Path, prefix: &str) -> Result<Vec<Step>> {
+fn list(root: &Path, pipeline: &Arc<str>) -> Result<Vec<Step>> {
     let wanted = |entry: &walkdir::DirEntry| {
         let hidden = matches!(entry.file_name().as_bytes().first(), Some(b'.' | b'_'));
         entry.depth() == 0 || !(hidden || entry.path().join("_delta_log").is_dir())
     };
     let mut steps = Vec::new();
-    let mut seen = std::collections::HashSet::new();
+    let mut seen = std::collections::BTreeSet::new();
     for entry in walkdir::WalkDir::new(root).follow_links(true).sort_by_file_name().into_iter().filter_entry(wanted) {
         let entry = match entry {
             Ok(entry) => entry,
@@ -167,7 +150,8 @@ fn list(root: &Path, prefix: &str) -> Result<Vec<Step>> {
         let shown = entry.path().display().to_string();
         let path = fs::canonicalize(entry.path()).with_context(|| format!("cannot read {shown}"))?;
         let metadata = fs::metadata(&path).with_context(|| format!("cannot read {shown}"))?;
-        let key = format!("{prefix}{}", percent_encode(path.as_os_str().as_bytes(), ESCAPED));
+        let escaped = percent_encode(path.as_os_str().as_bytes(), ESCAPED).to_string();
+        let key = FileKey { pipeline: pipeline.clone(), file: FileId { path: escaped.into(), displaced: None } };
         if seen.insert(key.clone()) {
             steps.push(Step { shown, key, from: Mark::default(), size: metadata.len(), path, inode: metadata.ino() });
         }
@@ -210,9 +194,9 @@ fn find_mark(path: &Path, marks: &[Mark], format: Format) -> io::Result<Option<(
     Ok(found)
 }
 
-fn still_holds(escaped_path: &str, mark: Mark, format: Format) -> bool {
-    let path = PathBuf::from(std::ffi::OsString::from_vec(percent_decode_str(escaped_path).collect()));
-    !escaped_path.contains(DISPLACED) && path.is_file() && matches!(find_mark(&path, &[mark], format), Ok(Some(_)))
+fn still_holds(file: &FileId, mark: Mark, format: Format) -> bool {
+    let path = PathBuf::from(std::ffi::OsString::from_vec(percent_decode_str(&file.path).collect()));
+    file.displaced.is_none() && path.is_file() && matches!(find_mark(&path, &[mark], format), Ok(Some(_)))
 }
 
 fn refuse_other_formats(step: &Step, format: Format) -> Result<()> {

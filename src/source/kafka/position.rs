@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::record::{Positions, position_key};
+use crate::record::{AppId, PartitionField, Positions, SourceId};
 
 /// A topic, and a partition's number.
 pub type PartitionId = (Arc<str>, i32);
@@ -17,36 +17,40 @@ pub struct Position {
 
 #[derive(Clone)]
 pub struct Keys {
-    pub pipeline: String,
+    pub pipeline: Arc<str>,
     /// With it, offsets are kept where kafka-delta-ingest keeps them.
     pub app_id: Option<String>,
 }
 
 pub struct PartitionKeys {
-    offset: String,
-    epoch: String,
+    offset: AppId,
+    epoch: AppId,
 }
 
 impl Keys {
     /// Holds the time, in milliseconds, before which a partition with no position is not read.
-    pub fn start(&self) -> String {
-        position_key(&self.pipeline, "kafka/start")
+    pub fn start(&self) -> AppId {
+        AppId::Source(self.pipeline.clone(), SourceId::KafkaStart)
     }
 
     /// The partition whose offset is stored under a key. An app id's keys do not name their `topic`.
-    pub fn partition_of(&self, key: &str, topic: Option<&str>) -> Option<Arc<PartitionKeys>> {
-        let (topic, number) = match &self.app_id {
-            Some(app_id) => (topic?, key.strip_prefix(app_id)?.strip_prefix('-')?),
-            None => key.strip_prefix(&position_key(&self.pipeline, "kafka/"))?.split_once('/')?,
+    pub fn partition_of(&self, key: &AppId, topic: Option<&str>) -> Option<Arc<PartitionKeys>> {
+        let id = match (key, key.of_pipeline(&self.pipeline), &self.app_id) {
+            (AppId::Plain(name), _, Some(app_id)) => {
+                (topic?.into(), name.strip_prefix(app_id)?.strip_prefix('-')?.parse().ok()?)
+            }
+            (_, Some(SourceId::Partition(topic, number, PartitionField::Offset)), None) => (topic.clone(), *number),
+            _ => return None,
         };
-        Some(self.partition(&(topic.into(), number.parse().ok()?)))
+        Some(self.partition(&id))
     }
 
     pub fn partition(&self, (topic, number): &PartitionId) -> Arc<PartitionKeys> {
-        let own = position_key(&self.pipeline, &format!("kafka/{topic}/{number}"));
+        let own = |field| AppId::Source(self.pipeline.clone(), SourceId::Partition(topic.clone(), *number, field));
+        let shared = self.app_id.as_ref().map(|app_id| AppId::Plain(format!("{app_id}-{number}").into()));
         Arc::new(PartitionKeys {
-            epoch: format!("{own}/epoch"),
-            offset: self.app_id.as_ref().map_or(own, |app_id| format!("{app_id}-{number}")),
+            epoch: own(PartitionField::Epoch),
+            offset: shared.unwrap_or_else(|| own(PartitionField::Offset)),
         })
     }
 }

@@ -1,9 +1,10 @@
 //! A stream's positions as `txn` actions. A stored format; see docs/format.md.
 
 use std::cmp::Ordering;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use crate::record::{Positions, Timestamp, position_key};
+use crate::record::{AppId, Positions, ShardField, SourceId, StreamField, StreamId, Timestamp};
 
 /// The digits in one action. A 1 in front of them keeps any leading zeros.
 const DIGITS: usize = 18;
@@ -44,81 +45,96 @@ impl std::fmt::Display for Sequence {
 /// One life of a stream. One that is made anew has other keys, so nothing old is taken for its own.
 #[derive(Clone)]
 pub struct StreamKeys {
-    /// What the keys of all of its lives start with.
-    any_life: String,
-    prefix: String,
+    pipeline: Arc<str>,
+    stream: StreamId,
 }
 
 #[derive(Clone)]
-pub struct ShardKeys(Arc<str>);
+pub struct ShardKeys(StreamKeys, Arc<str>);
 
-fn with_prefix<'a>(positions: &'a Positions, prefix: &'a str) -> impl Iterator<Item = (&'a str, i64)> {
-    positions.range(prefix.to_owned()..).map_while(move |(key, value)| Some((key.strip_prefix(prefix)?, *value)))
+fn time(positions: &Positions, id: &AppId) -> Option<Timestamp> {
+    positions.get(id).map(|millis| Timestamp(millis.saturating_mul(1000)))
 }
 
 impl StreamKeys {
     pub fn new(pipeline: &str, stream: &str, created: Timestamp) -> Self {
-        let any_life = position_key(pipeline, &format!("kinesis/{stream}@"));
-        Self { prefix: format!("{any_life}{}/", created.millis()), any_life }
+        Self { pipeline: pipeline.into(), stream: StreamId { name: stream.into(), created_millis: created.millis() } }
+    }
+
+    fn id(&self, field: StreamField) -> AppId {
+        AppId::Source(self.pipeline.clone(), SourceId::Stream(self.stream.clone(), field))
     }
 
     pub fn shard(&self, id: &str) -> ShardKeys {
-        ShardKeys(format!("{}{id}/", self.prefix).into())
+        ShardKeys(self.clone(), id.into())
     }
 
     /// Where a shard with no position starts, and when the stream was first read. 0 is the oldest record.
     pub fn beginning(&self, positions: &Positions) -> Option<(Timestamp, Timestamp)> {
-        let time = |name| {
-            positions.get(&format!("{}{name}", self.prefix)).map(|millis| Timestamp(millis.saturating_mul(1000)))
-        };
-        time("start").zip(time("since"))
+        time(positions, &self.id(StreamField::Start)).zip(time(positions, &self.id(StreamField::Since)))
     }
 
     pub fn begin(&self, start: Timestamp, now: Timestamp) -> Positions {
-        [("start", start), ("since", now)].map(|(name, time)| (format!("{}{name}", self.prefix), time.millis())).into()
+        [(self.id(StreamField::Start), start.millis()), (self.id(StreamField::Since), now.millis())].into()
     }
 
     pub fn had_another_life(&self, positions: &Positions) -> bool {
-        self.beginning(positions).is_none() && with_prefix(positions, &self.any_life).next().is_some()
+        self.beginning(positions).is_none() && has_positions(positions, &self.pipeline, &self.stream.name)
     }
 
     /// The shards that have any position.
-    pub fn shards<'a>(&'a self, positions: &'a Positions) -> Vec<&'a str> {
-        let mut ids: Vec<_> =
-            with_prefix(positions, &self.prefix).filter_map(|(rest, _)| Some(rest.split_once('/')?.0)).collect();
-        ids.dedup();
-        ids
+    pub fn shards<'a>(&'a self, positions: &'a Positions) -> BTreeSet<&'a str> {
+        let shard = |id: &'a AppId| match id.of_pipeline(&self.pipeline)? {
+            SourceId::Shard(stream, shard, _) | SourceId::Sequence(stream, shard, _) if *stream == self.stream => {
+                Some(&**shard)
+            }
+            _ => None,
+        };
+        positions.keys().filter_map(shard).collect()
     }
 }
 
+/// Whether a worker has read any life of the stream for this pipeline.
+pub fn has_positions(positions: &Positions, pipeline: &str, name: &str) -> bool {
+    let mut sources = positions.keys().filter_map(|id| id.of_pipeline(pipeline));
+    sources.any(|source| matches!(source, SourceId::Stream(stream, _) if *stream.name == *name))
+}
+
 impl ShardKeys {
+    fn id(&self, field: ShardField) -> AppId {
+        AppId::Source(self.0.pipeline.clone(), SourceId::Shard(self.0.stream.clone(), self.1.clone(), field))
+    }
+
+    fn piece(&self, index: u8) -> AppId {
+        AppId::Source(self.0.pipeline.clone(), SourceId::Sequence(self.0.stream.clone(), self.1.clone(), index))
+    }
+
     pub fn sequence(&self, positions: &Positions) -> Option<Sequence> {
-        let prefix = format!("{}sequence", self.0);
-        let parts = with_prefix(positions, &prefix).map(|(_, part)| part.to_string());
-        Sequence::parse(&parts.map(|part| part[1..].to_owned()).collect::<String>())
+        let pieces = positions.range(self.piece(0)..=self.piece(u8::MAX));
+        Sequence::parse(&pieces.map(|(_, piece)| piece.to_string()[1..].to_owned()).collect::<String>())
     }
 
     /// Every record that arrived before this has landed.
     pub fn through(&self, positions: &Positions) -> Option<Timestamp> {
-        positions.get(&format!("{}through", self.0)).map(|millis| Timestamp(millis.saturating_mul(1000)))
+        time(positions, &self.id(ShardField::Through))
     }
 
     pub fn is_finished(&self, positions: &Positions) -> bool {
-        positions.contains_key(&format!("{}finished", self.0))
+        positions.contains_key(&self.id(ShardField::Finished))
     }
 
     pub fn at(&self, sequence: &Sequence) -> Positions {
-        let part = |digits: &[u8]| digits.iter().fold(1, |number, digit| number * 10 + i64::from(digit - b'0'));
-        let parts = sequence.0.as_bytes().chunks(DIGITS).enumerate();
-        parts.map(|(index, digits)| (format!("{}sequence{index}", self.0), part(digits))).collect()
+        let piece = |digits: &[u8]| digits.iter().fold(1, |number, digit| number * 10 + i64::from(digit - b'0'));
+        let pieces = (0..).zip(sequence.0.as_bytes().chunks(DIGITS));
+        pieces.map(|(index, digits)| (self.piece(index), piece(digits))).collect()
     }
 
-    pub fn read_through(&self, time: Timestamp) -> (String, i64) {
-        (format!("{}through", self.0), time.millis())
+    pub fn read_through(&self, time: Timestamp) -> (AppId, i64) {
+        (self.id(ShardField::Through), time.millis())
     }
 
-    pub fn finish(&self) -> (String, i64) {
-        (format!("{}finished", self.0), 1)
+    pub fn finish(&self) -> (AppId, i64) {
+        (self.id(ShardField::Finished), 1)
     }
 }
 

@@ -8,8 +8,8 @@ use roaring::RoaringTreemap;
 use super::entry::Kind;
 use super::fetch::UNWRITTEN;
 use super::segment::Marker;
-use super::{ARRIVED, FLOOR, Keys};
-use crate::record::{Former, KeyHash, Rank, Standing, Upsert};
+use super::{FLOOR, Keys};
+use crate::record::{Former, KeyHash, Rank, Standing, TableField, Upsert};
 use crate::table::{Limits, Proposal, Scan, Split, Table, Writer, mask};
 
 impl Keys {
@@ -35,7 +35,7 @@ impl Keys {
             }
         }
         let arrival = upsert.arrival.filter(|arrival| Some(*arrival) > Self::latest_arrival(table));
-        proposal.stamps.extend(arrival.map(|arrival| (ARRIVED.to_owned(), arrival)));
+        proposal.stamp(arrival.map(|arrival| (TableField::Arrival, arrival)));
         let markers = self.markers_of(upsert, keys, standings).await?;
         self.note_markers(table, proposal, markers).await?;
 
@@ -72,7 +72,7 @@ impl Keys {
     pub async fn truncate_unkeyed(table: &Table, proposal: &mut Proposal, floor: Rank) -> Result<()> {
         proposal.is_exclusive = true;
         stamp_floor(proposal, floor);
-        proposal.stamps.push((ARRIVED.to_owned(), floor.arrival));
+        proposal.stamp([(TableField::Arrival, floor.arrival)]);
         let now = table.world().now().millis();
         table.log.for_each_file(|file| proposal.removes.push(file.removal(now))).await
     }
@@ -109,5 +109,5 @@ impl Keys {
 
 fn stamp_floor(proposal: &mut Proposal, floor: Rank) {
     let values = [floor.position.unwrap_or(-1), floor.overlap.into(), floor.arrival];
-    proposal.stamps.extend(FLOOR.map(str::to_owned).into_iter().zip(values));
+    proposal.stamp(FLOOR.into_iter().zip(values));
 }

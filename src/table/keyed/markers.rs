@@ -8,10 +8,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::Keys;
 use super::entry::{Entry, Kind};
 use super::run::Run;
-use super::segment::{
-    Marker, NOTED, NOTED_AT, SEGMENT, Segment, SegmentFile, decode, encode, last_noted, read_segment, segment_path,
-};
-use crate::record::{KeyHash, OnDataLoss, Rank};
+use super::segment::{Marker, Segment, SegmentFile, decode, encode, last_noted, read_segment, segment_path};
+use crate::record::{KeyHash, OnDataLoss, Rank, TableField};
 use crate::table::{Proposal, Table, Version};
 
 const INLINE_MARKERS: usize = 1000;
@@ -42,7 +40,7 @@ impl Keys {
     }
 
     pub(super) async fn follow_markers(&mut self, table: &Table) -> Result<()> {
-        let latest = table.positions().get(SEGMENT).copied();
+        let latest = table.stored(TableField::MarkersSegment);
         if let Some(id) = latest.filter(|id| self.markers.segments.last().is_none_or(|known| known.id != *id)) {
             self.follow_segments(id).await?;
         }
@@ -61,7 +59,7 @@ impl Keys {
             let (first, last) = self.markers.noted_versions.unwrap_or((version, version));
             self.markers.noted_versions = Some((first.min(version), last.max(version)));
             let Some(note) = table.log.note(version).await?.and_then(|note| note.markers) else {
-                if table.positions().get(NOTED_AT).is_some_and(|time| *time >= expired) {
+                if table.stored(TableField::MarkersNotedAt).is_some_and(|time| time >= expired) {
                     self.lost(&format!("the delete markers of version {version}"))?;
                 }
                 break;
@@ -152,7 +150,7 @@ impl Keys {
         if noted.len() + new.len() <= INLINE_MARKERS && !is_past_checkpoint {
             if !new.is_empty() {
                 proposal.note.markers = Some(encode(&new, noted_versions.map(|(_, last)| last)));
-                proposal.stamps.extend([(NOTED.to_owned(), version.0 as i64), (NOTED_AT.to_owned(), now)]);
+                proposal.stamp([(TableField::MarkersNoted, version.0 as i64), (TableField::MarkersNotedAt, now)]);
             }
             return Ok(());
         }
@@ -163,7 +161,7 @@ impl Keys {
             segments.iter().filter(|segment| self.settings.is_visiting || segment.has_held || segment.time >= expired);
         let file = SegmentFile { segments: earlier.copied().chain([this]).collect(), markers: encode(&markers, None) };
         self.store.put(&segment_path(id), serde_json::to_vec(&file)?.into()).await?;
-        proposal.stamps.extend([(SEGMENT.to_owned(), id), (NOTED.to_owned(), -1)]);
+        proposal.stamp([(TableField::MarkersSegment, id), (TableField::MarkersNoted, -1)]);
         Ok(())
     }
 }

@@ -26,12 +26,11 @@ use self::markers::Markers;
 pub(super) use self::segment::{first_noted, segment_paths};
 use super::log::actions::Add;
 use super::{Definition, Store, Table, Version};
-use crate::record::{Column, KeyHash, OnDataLoss, Place, Rank, Standing, Timestamp, Type};
+use crate::record::{Column, KeyHash, OnDataLoss, Place, Rank, Standing, TableField, Timestamp, Type};
 
-/// The greatest arrival that any commit has given out.
-const ARRIVED: &str = "alluvium.arrival";
 /// The latest truncate's position, or -1, its overlap and its arrival.
-const FLOOR: [&str; 3] = ["alluvium.truncated/position", "alluvium.truncated/overlap", "alluvium.truncated/arrival"];
+const FLOOR: [TableField; 3] =
+    [TableField::TruncatedPosition, TableField::TruncatedOverlap, TableField::TruncatedArrival];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DeletionVectors {
@@ -170,12 +169,12 @@ impl Keys {
     }
 
     pub fn latest_arrival(table: &Table) -> Option<i64> {
-        table.positions().get(ARRIVED).copied()
+        table.stored(TableField::Arrival)
     }
 
     /// The rank of the latest truncate.
     pub fn floor(table: &Table) -> Option<Rank> {
-        let [position, overlap, arrival] = FLOOR.map(|key| table.positions().get(key).copied());
+        let [position, overlap, arrival] = FLOOR.map(|field| table.stored(field));
         Some(Rank {
             position: position.filter(|position| *position >= 0),
             overlap: overlap? as u32,

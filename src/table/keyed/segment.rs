@@ -12,14 +12,9 @@ use base64::engine::general_purpose::STANDARD;
 use serde::{Deserialize, Serialize};
 
 use super::entry::{ENTRY_BYTES, Entry, Kind};
-use crate::record::{KeyHash, Rank};
+use crate::record::{KeyHash, Rank, TableField};
 use crate::table::log::note::MarkerNote;
 use crate::table::{Store, Table, Version};
-
-pub const SEGMENT: &str = "alluvium.markers/segment";
-/// The version and the time of the latest note with markers that are in no segment. -1 is none.
-pub const NOTED: &str = "alluvium.markers/noted";
-pub const NOTED_AT: &str = "alluvium.markers/notedAt";
 
 #[derive(Clone)]
 pub struct Marker {
@@ -59,14 +54,15 @@ pub async fn read_segment(store: &Store, id: i64) -> Result<Option<SegmentFile>>
 
 /// The segments that still count. `None` if that cannot be told.
 pub async fn segment_paths(table: &Table) -> Result<Option<Vec<String>>> {
-    let Some(latest) = table.positions().get(SEGMENT) else { return Ok(Some(Vec::new())) };
-    Ok(read_segment(table.store(), *latest)
+    let Some(latest) = table.stored(TableField::MarkersSegment) else { return Ok(Some(Vec::new())) };
+    Ok(read_segment(table.store(), latest)
         .await?
         .map(|file| file.segments.iter().map(|segment| segment_path(segment.id)).collect()))
 }
 
+/// The latest version whose note has markers that are in no segment.
 pub fn last_noted(table: &Table) -> Option<Version> {
-    table.positions().get(NOTED).and_then(|version| u64::try_from(*version).ok()).map(Version)
+    table.stored(TableField::MarkersNoted).and_then(|version| u64::try_from(version).ok()).map(Version)
 }
 
 /// The first version whose note has markers that are in no segment.

@@ -18,15 +18,14 @@ pub use self::rows::StoredLetter;
 use super::log::actions::object_path;
 use super::log::note::{Ids, LetterNote};
 use super::{Definition, Limits, Location, Outcome, Proposal, Scan, Split, Store, Table, Version, Writer};
-use crate::record::{Column, Letter, MessageId, Positions};
+use crate::record::{AppId, Column, Letter, MessageId, Positions};
 
-const CHAIN: &str = "alluvium.deadLetters";
 const LIMITS: Limits = Limits { arrow_bytes: 24 << 20, held_bytes: usize::MAX, parquet_bytes: usize::MAX };
 
 pub struct DeadLetters {
     store: Store,
     /// The main table's `txn` for the latest note about this dead-letter table.
-    chain: String,
+    chain: AppId,
     /// Not opened until there is a dead letter.
     table: Option<Table>,
 }
@@ -50,9 +49,8 @@ impl DeadLetters {
             main.name(),
             store.name()
         );
-        let place =
-            if store.identity() == inside.identity() { String::new() } else { format!("@{}", store.identity()) };
-        Ok(Self { store, chain: format!("{CHAIN}{place}"), table: None })
+        let place = (store.identity() != inside.identity()).then(|| store.identity().into());
+        Ok(Self { store, chain: AppId::DeadLetters(place), table: None })
     }
 
     pub fn store(&self) -> &Store {
@@ -60,7 +58,7 @@ impl DeadLetters {
     }
 
     pub fn is_elsewhere(&self) -> bool {
-        self.chain != CHAIN
+        self.chain != AppId::DeadLetters(None)
     }
 
     async fn table(&mut self) -> Result<&mut Table> {
@@ -135,7 +133,7 @@ impl DeadLetters {
         let (Some(latest), Some(definition)) = (main.positions().get(&self.chain), main.definition()) else {
             return Ok(());
         };
-        let key = format!("alluvium.published/{}", definition.id());
+        let key = AppId::Published(definition.id().into());
         'again: loop {
             let published = self.table().await?.positions().get(&key).map(|version| Version(*version as u64));
             let mut seen: Positions = published.map(|version| (key.clone(), version.0 as i64)).into_iter().collect();
@@ -199,8 +197,11 @@ impl DeadLetters {
 
     /// Where a table last sent any, if not to their usual place.
     pub fn place_of(main: &Table) -> Option<Location> {
-        let chains = main.positions().iter().filter_map(|(key, version)| Some((version, key.strip_prefix(CHAIN)?)));
-        chains.max()?.1.strip_prefix('@')?.parse().ok()
+        let chains = main.positions().iter().filter_map(|(id, version)| match id {
+            AppId::DeadLetters(place) => Some((version, place)),
+            _ => None,
+        });
+        chains.max()?.1.as_ref()?.parse().ok()
     }
 
     /// Reads the dead letters as they are now.

@@ -106,7 +106,6 @@ pub struct FileFormat {
 pub struct Txn {
     pub app_id: String,
     pub version: i64,
-    /// Ours have none, so that no engine lets them expire.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_updated: Option<i64>,
 }

@@ -11,8 +11,9 @@ pub mod note;
 mod protocol;
 mod replay;
 pub mod schema;
+mod txn;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
@@ -27,14 +28,17 @@ pub use self::listing::newest_checkpoint;
 use self::note::Note;
 pub use self::protocol::Protocol;
 pub use self::replay::Wanted;
+use self::txn::Txns;
 use super::Definition;
 use super::definition::DAMAGED_OR_LATER;
 use super::store::{Creation, Store, Tag};
-use crate::record::Positions;
+use crate::record::{AppId, Positions};
 
 /// Entries past this are fetched again when a checkpoint needs them.
 pub const CACHED_BYTES: usize = 8 << 20;
 const PARALLEL_READS: usize = 16;
+/// How many entries before a checkpoint are searched for the last values of format 1's positions.
+const SEARCHED_ENTRIES: u64 = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Version(pub u64);
@@ -62,7 +66,7 @@ pub struct Log {
     /// `None` while the table does not exist.
     pub version: Option<Version>,
     pub definition: Option<Arc<Definition>>,
-    pub positions: Positions,
+    pub txns: Txns,
     pub in_commit_timestamp: Option<i64>,
     /// The newest log file that was seen, to confirm that it is still the same object.
     anchor: Option<(String, Tag)>,
@@ -79,6 +83,8 @@ pub struct Log {
 struct Parts {
     protocol: Option<Protocol>,
     metadata: Option<Metadata>,
+    /// The positions of format 1 among the same actions.
+    unmigrated: BTreeSet<AppId>,
 }
 
 impl Log {
@@ -88,7 +94,7 @@ impl Log {
             store: store.clone(),
             version: segment.checkpoint.as_ref().map(|checkpoint| checkpoint.version),
             definition: None,
-            positions: Positions::new(),
+            txns: Txns::default(),
             in_commit_timestamp: None,
             anchor: segment.anchor,
             checkpoint: segment.checkpoint,
@@ -104,20 +110,43 @@ impl Log {
                 log.absorb(actions, &mut parts);
             }
         }
-        let store = &store;
+        let (store, mut checkpointed) = (&store, std::mem::take(&mut parts.unmigrated));
         let fetch = |version: Version| async move { (version, store.get(&version.path()).await) };
         let mut entries = stream::iter(segment.entries).map(fetch).buffered(PARALLEL_READS);
         while let Some((version, found)) = entries.next().await {
             let (bytes, tag) = found?.with_context(|| store.missing(&version.path()))?;
             log.advance(version, bytes, tag, &mut parts)?;
         }
+        checkpointed.retain(|id| !parts.unmigrated.contains(id) && log.txns.is_unmigrated(id));
         log.define(parts)?;
+        log.recover_positions(checkpointed).await?;
         Ok(log)
+    }
+
+    /// Format 1's versions could fall, and Trino's checkpoint has the greatest of each. The entries have the last.
+    async fn recover_positions(&mut self, mut doubted: BTreeSet<AppId>) -> Result<()> {
+        let end = Version::after(self.checkpoint.as_ref().map(|checkpoint| checkpoint.version)).0;
+        let versions = (end.saturating_sub(SEARCHED_ENTRIES)..end).rev().map(Version);
+        let (mut entries, mut found) =
+            (stream::iter(versions).map(|at| self.entry(at)).buffered(PARALLEL_READS), Vec::new());
+        while !doubted.is_empty()
+            && let Some(Some(actions)) = entries.next().await.transpose()?
+        {
+            let txns = actions.into_iter().filter_map(|action| action.txn);
+            found.extend(txns.filter(|txn| AppId::parse(&txn.app_id).is_some_and(|id| doubted.remove(&id))));
+        }
+        drop(entries);
+        found.into_iter().for_each(|txn| drop(self.txns.read(txn)));
+        Ok(())
+    }
+
+    pub fn positions(&self) -> &Positions {
+        &self.txns.positions
     }
 
     fn absorb(&mut self, actions: Vec<Action>, parts: &mut Parts) {
         for action in actions {
-            self.positions.extend(action.txn.map(|txn| (txn.app_id, txn.version)));
+            parts.unmigrated.extend(action.txn.and_then(|txn| self.txns.read(txn)));
             parts.protocol = action.protocol.map(|protocol| *protocol).or(parts.protocol.take());
             parts.metadata = action.meta_data.map(|metadata| *metadata).or(parts.metadata.take());
             self.in_commit_timestamp =

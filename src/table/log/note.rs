@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Version;
 use super::actions::Add;
-use crate::record::{MessageId, Positions};
+use crate::record::{AppId, MessageId, Positions, TableField};
 use crate::table::store::Store;
 
 /// More ids than this go into a file, so that the log stays small for every reader.
@@ -61,11 +61,11 @@ pub struct Horizon {
 }
 
 impl Horizon {
-    const KEYS: [&str; 2] = ["alluvium.messages/time", "alluvium.messages/sentUpTo"];
+    const KEYS: [AppId; 2] = [AppId::Table(TableField::MessagesTime), AppId::Table(TableField::MessagesSentUpTo)];
 
     /// The horizon of all of a table's commits.
     pub fn stored(positions: &Positions) -> Option<Self> {
-        Some(Self { time: *positions.get(Self::KEYS[0])?, sent_up_to: *positions.get(Self::KEYS[1])? })
+        Some(Self { time: *positions.get(&Self::KEYS[0])?, sent_up_to: *positions.get(&Self::KEYS[1])? })
     }
 
     pub fn after(before: Option<Self>, time: i64, sent_up_to: i64) -> Self {
@@ -73,17 +73,17 @@ impl Horizon {
         Self { time: time.max(before.time), sent_up_to: sent_up_to.max(before.sent_up_to) }
     }
 
-    pub fn positions(self) -> [(String, i64); 2] {
-        [(Self::KEYS[0].to_owned(), self.time), (Self::KEYS[1].to_owned(), self.sent_up_to)]
+    pub fn positions(self) -> [(AppId, i64); 2] {
+        [(Self::KEYS[0].clone(), self.time), (Self::KEYS[1].clone(), self.sent_up_to)]
     }
 }
 
 /// A change to the dead-letter table that this commit has decided.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct LetterNote {
     /// The `txn` that holds the version of the latest such note for this dead-letter table.
-    pub chain: String,
+    pub chain: AppId,
     /// The version of the one before.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub previous: Option<Version>,

@@ -17,7 +17,10 @@ pub use self::choose::{Effort, Packing};
 pub use self::survey::Survey;
 pub use self::vacuum::Retention;
 use super::{Outcome, Proposal, Stale, Table};
-use crate::record::{Positions, Timestamp};
+use crate::record::{Positions, TableField, Timestamp};
+
+/// How far writers' clocks may differ.
+const CLOCK_MARGIN: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Chore {
@@ -40,25 +43,30 @@ impl Chore {
     }
 
     /// The `txn` actions for its last run and its period, both in milliseconds.
-    fn keys(self) -> [String; 2] {
-        ["at", "every"].map(|part| format!("alluvium.upkeep/{}/{part}", self.name()))
+    fn keys(self) -> [TableField; 2] {
+        match self {
+            Self::Optimize => [TableField::OptimizeAt, TableField::OptimizeEvery],
+            Self::Vacuum => [TableField::VacuumAt, TableField::VacuumEvery],
+        }
     }
 }
 
 impl Table {
     pub fn last_done(&self, chore: Chore) -> Option<Timestamp> {
-        self.positions().get(&chore.keys()[0]).map(|millis| Timestamp(millis.saturating_mul(1000)))
+        self.stored(chore.keys()[0]).map(|millis| Timestamp(millis.saturating_mul(1000)))
     }
 
     /// The period of the last schedule to run it.
     pub fn period(&self, chore: Chore) -> Option<Duration> {
-        self.positions().get(&chore.keys()[1]).map(|millis| Duration::from_millis(millis.unsigned_abs()))
+        self.stored(chore.keys()[1]).map(|millis| Duration::from_millis(millis.unsigned_abs()))
     }
 
     /// `None` if there is no table yet.
     pub fn due(&self, chore: Chore, period: Duration) -> Option<Timestamp> {
         let created = Timestamp(self.definition()?.metadata.created_time.unwrap_or(0).saturating_mul(1000));
-        Some(self.last_done(chore).unwrap_or(created).after(period))
+        let (last, now) = (self.last_done(chore).unwrap_or(created), self.world().now());
+        // A time that has not come yet was recorded by a fast clock, and tells nothing.
+        Some(if last > now.after(CLOCK_MARGIN) { now.before(CLOCK_MARGIN) } else { last.after(period) })
     }
 
     pub async fn needs_optimizing(&self, packing: Packing) -> Result<bool> {
@@ -67,7 +75,7 @@ impl Table {
 
     /// Records that a chore starts now. False if another writer has just done so.
     pub async fn claim(&mut self, chore: Chore, period: Option<Duration>) -> Result<bool> {
-        let ([at, every], seen) = (chore.keys(), self.positions().clone());
+        let ([at, every], seen) = (chore.keys().map(Into::into), self.positions().clone());
         let mut moved = Positions::from([(at, self.world().now().millis())]);
         moved.extend(period.map(|period| (every, period.as_millis().try_into().unwrap_or(i64::MAX))));
         loop {

@@ -97,7 +97,7 @@ impl Table {
             }
             let mut proposal = self.propose_upkeep("OPTIMIZE")?;
             let outcome = self.replace(done, followed, &mut proposal).await?;
-            proposal.stamps.push((Chore::Optimize.keys()[0].clone(), started.millis()));
+            proposal.stamp([(Chore::Optimize.keys()[0], started.millis())]);
             if attempt > PATIENCE {
                 proposal.end_turn();
             }

@@ -8,30 +8,28 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::time::{Instant, sleep};
 
-use crate::record::Timestamp;
+use crate::record::{TableField, Timestamp};
 use crate::table::{Proposal, Table};
 
-/// When a turn was asked for, in milliseconds, or 0 once it has been taken.
-const TURN: &str = "alluvium.upkeep/turn";
 const LONGEST_TURN: Duration = Duration::from_secs(3);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(100);
 
 impl Proposal {
     pub(super) fn ask_for_turn(&mut self, now: Timestamp) {
-        self.stamps.push((TURN.to_owned(), now.millis()));
+        self.stamp([(TableField::Turn, now.millis())]);
     }
 
     pub(super) fn end_turn(&mut self) {
-        self.stamps.push((TURN.to_owned(), 0));
+        self.stamp([(TableField::Turn, 0)]);
     }
 }
 
 impl Table {
     /// Each request is waited for once, so a compaction that has died costs one turn.
     pub(in crate::table) async fn give_way(&mut self) -> Result<()> {
-        let asked = |table: &Self| table.positions().get(TURN).copied().unwrap_or(0);
+        let asked = |table: &Self| table.stored(TableField::Turn).unwrap_or(0);
         let (request, until) = (asked(self), Instant::now() + LONGEST_TURN);
-        if self.world().now().millis().saturating_sub(request) > 60_000
+        if self.world().now().millis().abs_diff(request) > 60_000
             || std::mem::replace(&mut self.turn_given, request) == request
         {
             return Ok(());
