@@ -79,7 +79,10 @@ impl Function {
                 self.report(started);
                 return outcome;
             }
-            Trigger::Stream(records) => (records.ids().collect(), Box::new(records)),
+            Trigger::Stream(records) => {
+                records.check_no_worker(self.pipeline.tables().root().positions(), &self.settings.config.name)?;
+                (records.ids().collect(), Box::new(records))
+            }
         };
         let (stop, is_empty) = (CancellationToken::new(), owed.is_empty());
         self.pipeline.read_from(source, owed, stop.clone());

@@ -4,14 +4,15 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Config, Period};
 use crate::decode::change::Destination;
 use crate::decode::{Cdc, Options, SchemaChanges, Target};
 use crate::meter::Meter;
-use crate::record::{Column, Partition, Positions, Style, Timestamp, fold_name};
+use crate::record::{AppId, Column, Partition, Positions, RoutedField, SourceId, Style, Timestamp, fold_name};
 use crate::source::Source;
-use crate::table::{Chore, Definition, Keys, Pool, Table};
+use crate::table::{Chore, Definition, Keys, Pool, Store, Table};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -32,20 +33,71 @@ pub struct Lane {
     pub seen: Positions,
     /// The positions by which a routed table's messages are left out.
     pub covered: Positions,
-    /// The fields that the user has been told are left out.
-    ignored: BTreeSet<String>,
+    /// A routed table's folder, under which the root records how far it has come.
+    pub folder: Option<Arc<str>>,
+    /// The warnings that the user has had.
+    warned: BTreeSet<String>,
 }
 
 impl Lane {
     pub fn new(table: Table, role: Role, config: Arc<Config>, pool: &Arc<Pool>) -> Self {
         let keys = Keys::new(table.store(), config.keys, pool.clone());
-        Self { table, role, config, keys, seen: Positions::new(), covered: Positions::new(), ignored: BTreeSet::new() }
+        Self {
+            table,
+            role,
+            config,
+            keys,
+            seen: Positions::new(),
+            covered: Positions::new(),
+            folder: None,
+            warned: BTreeSet::new(),
+        }
     }
 
     pub async fn align(&mut self, source: &dyn Source, root: &Positions) -> Result<()> {
+        self.check_not_behind(root).await?;
         self.seen = self.table.positions().clone();
         self.covered = source.verify(&self.seen, root).await?;
         Ok(())
+    }
+
+    /// The `txn` actions by which the root knows a routed table: a hash of its id, and its version.
+    fn ids_in_root(&self) -> Option<[AppId; 2]> {
+        let (pipeline, folder) = (Arc::<str>::from(&*self.config.name), self.folder.as_ref()?);
+        let id = |field| AppId::Source(pipeline.clone(), SourceId::Routed(folder.clone(), field));
+        Some([RoutedField::Id, RoutedField::Version].map(id))
+    }
+
+    fn state(&self) -> Option<[i64; 2]> {
+        Some([xxh3_64(self.table.definition()?.id().as_bytes()) as i64, self.table.version()?.0 as i64])
+    }
+
+    /// What the root is to record of this table.
+    pub fn entry_in_root(&self) -> Positions {
+        self.ids_in_root().into_iter().flatten().zip(self.state().into_iter().flatten()).collect()
+    }
+
+    /// Whether this is the table that the root knows, with all of its versions. `None` if the root knows none.
+    pub fn matches_root(&self, root: &Positions) -> Option<bool> {
+        let [id, version] = self.ids_in_root()?.map(|id| root.get(&id).copied());
+        let (id, version) = id.zip(version)?;
+        Some(self.state().is_some_and(|[own_id, own_version]| own_id == id && own_version >= version))
+    }
+
+    /// Reading resumes from the root, so what a routed table has lost is not read again.
+    async fn check_not_behind(&mut self, root: &Positions) -> Result<()> {
+        if self.matches_root(root) == Some(false) {
+            self.table.refresh().await?;
+        }
+        if self.matches_root(root) != Some(false) {
+            return Ok(());
+        }
+        let what = format!(
+            "{} has been deleted, replaced or put back to an earlier state, and its rows will not be read again; \
+             restore it, or delete the _pipelines table as well to read the source from its start",
+            self.table.name()
+        );
+        self.config.on_data_loss.report(&what, "go on with only its new rows")
     }
 
     /// Fails if the options and the table cannot go together.
@@ -160,14 +212,34 @@ impl Lane {
         });
     }
 
+    /// Each warning is given once.
+    pub fn warn(&mut self, words: String) {
+        if self.warned.len() < 1000 && !self.warned.contains(&words) {
+            tracing::warn!("{words}");
+            self.warned.insert(words);
+        }
+    }
+
     pub fn warn_of_ignored(&mut self, fields: BTreeSet<String>) {
         for field in fields {
-            if self.ignored.len() < 1000 && self.ignored.insert(field.clone()) {
-                tracing::warn!(
-                    "the field {field:?} is not a column of {}, and is left out; use --schema-changes add to keep it",
-                    self.table.name()
-                );
-            }
+            self.warn(format!(
+                "the field {field:?} is not a column of {}, and is left out; use --schema-changes add to keep it",
+                self.table.name()
+            ));
+        }
+    }
+
+    pub fn warn_of_trino(&mut self, letters: &Store) {
+        let (table, name) = (self.table.store().identity(), self.table.name());
+        if !self.table.is_written_by_trino() {
+            return;
+        }
+        if letters.identity().strip_prefix(table).is_some_and(|rest| rest.starts_with('/')) {
+            self.warn(format!(
+                "Trino has written to {name}, and its vacuum would delete the dead letters in {}; \
+                 keep them outside the table with --dead-letters",
+                letters.name()
+            ));
         }
     }
 }

@@ -39,7 +39,7 @@ use self::upkeep::Upkeep;
 pub use self::upkeep::{FILE_BYTES, Period, Schedule};
 use crate::lookup::{Documents, Registry};
 use crate::meter::Meter;
-use crate::record::{MessageId, World};
+use crate::record::{MessageId, OnDataLoss, World};
 use crate::source::{Delivery, Source};
 use crate::table::{self, Outcome, Proposal, Stale, Suspects};
 
@@ -80,7 +80,7 @@ pub struct Pipeline {
 impl Pipeline {
     /// Cancelling `stop` makes the pipeline commit what it has and end.
     pub fn new(
-        tables: Tables,
+        mut tables: Tables,
         source: Box<dyn Source>,
         lookups: Lookups,
         meter: Arc<Meter>,
@@ -88,6 +88,7 @@ impl Pipeline {
     ) -> Result<Self> {
         tables.root.target()?;
         tables.root.announce_upkeep();
+        tables.warn_of_trino();
         let (config, world) = (tables.config().clone(), tables.root().store().world.clone());
         let tools = Tools {
             world: world.clone(),
@@ -134,6 +135,9 @@ impl Pipeline {
             registry.check().await?;
         }
         letters.check().await?;
+        if self.config.on_data_loss == OnDataLoss::Fail {
+            letters.check_whole(root).await?;
+        }
         table::probe(root.store()).await?;
         if letters.is_elsewhere() {
             table::probe(letters.store()).await?;
@@ -294,6 +298,7 @@ impl Pipeline {
 
         flush.log_letters(self.tables.dead_letters().name());
         self.tables.root.warn_of_ignored(flush.ignored);
+        self.tables.warn_of_trino();
         if flush.counts.commits > 0 {
             self.meter.update(|health| health.is_failing = false);
             self.batch_messages = self.batch_messages.saturating_mul(2);

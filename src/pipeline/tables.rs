@@ -37,8 +37,10 @@ impl Tables {
     /// `store` is that of the address's location.
     pub async fn open(address: &Address, store: Store, dead_letters: Option<Store>, config: Config) -> Result<Self> {
         let (root, mut letters) = address.root(&store, dead_letters.clone())?;
-        let (table, role) =
+        let (mut table, role) =
             (Table::open_to_write(root).await?, if address.template.is_some() { Role::Root } else { Role::Only });
+        table.look_for_other_engines().await?;
+        letters.on_data_loss = config.on_data_loss;
         if dead_letters.is_some() {
             letters.check().await?;
         }
@@ -109,15 +111,17 @@ impl Tables {
     ) -> Result<bool> {
         let (Some((prefix, _)), this) = (&self.routes, &*self) else { return Ok(false) };
         let open = async |(folder, route): (String, Option<Arc<Route>>)| {
-            let table = Table::open_to_write(prefix.child(&folder)?).await?;
+            let mut table = Table::open_to_write(prefix.child(&folder)?).await?;
+            table.look_for_other_engines().await?;
             let own = route.and_then(|route| this.config.selection.settings_of(&route));
             let config = own.map_or_else(
                 || this.config.clone(),
                 |own| Arc::new(Config { memory: this.config.memory, ..own.clone() }),
             );
             let mut lane = Lane::new(table, Role::Routed, config, &this.pool);
-            this.letters.lock().await.publish(&lane.table).await?;
+            lane.folder = Some(folder.as_str().into());
             lane.align(source, &this.root.seen).await?;
+            this.letters.lock().await.publish(&lane.table).await?;
             lane.announce_upkeep();
             anyhow::Ok((folder, lane))
         };
@@ -141,6 +145,12 @@ impl Tables {
             self.letters.get_mut().publish(&lane.table).await?;
         }
         Ok(())
+    }
+
+    pub(super) fn warn_of_trino(&mut self) {
+        for lane in self.routed.values_mut().chain([&mut self.root]) {
+            lane.warn_of_trino(&self.letters_store);
+        }
     }
 
     /// Takes up from what the tables say.

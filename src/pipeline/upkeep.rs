@@ -103,9 +103,10 @@ impl Upkeep {
             let lane = folder.and_then(|folder| tables.routed.get(&folder)).unwrap_or(&tables.root);
             let Config { upkeep, memory, .. } = &*lane.config;
             let Some(period) = upkeep.period(chore, &lane.table) else { continue };
-            let Ok(publisher) = DeadLetters::new(tables.root().store(), Some(tables.dead_letters().clone())) else {
+            let Ok(mut publisher) = DeadLetters::new(tables.root().store(), Some(tables.dead_letters().clone())) else {
                 continue;
             };
+            publisher.on_data_loss = lane.config.on_data_loss;
             let job = Job {
                 publisher,
                 table: lane.table.fork(),

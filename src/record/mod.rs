@@ -15,7 +15,8 @@ mod time_unit;
 mod world;
 
 pub use app_id::{
-    AppId, FileField, FileId, PartitionField, Positions, ShardField, SourceId, StreamField, StreamId, TableField,
+    AppId, FileField, FileId, PartitionField, Positions, RoutedField, ShardField, SourceId, StreamField, StreamId,
+    TableField,
 };
 pub use batch::{Batch, Identity, Message, MessageId, Origin, Types};
 pub use guard::guarded;
@@ -51,4 +52,15 @@ pub enum OnDataLoss {
     #[default]
     Fail,
     Continue,
+}
+
+impl OnDataLoss {
+    /// Fails, or only warns if the user has said so. `otherwise` is what going on means.
+    pub fn report(self, what: &str, otherwise: &str) -> anyhow::Result<()> {
+        match self {
+            Self::Fail => anyhow::bail!("{what}; pass --on-data-loss continue to {otherwise}"),
+            Self::Continue => tracing::warn!("{what}; --on-data-loss says to {otherwise}"),
+        }
+        Ok(())
+    }
 }

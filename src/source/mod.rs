@@ -13,7 +13,7 @@ pub mod sqs;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use async_trait::async_trait;
 use futures::future::BoxFuture;
 use tokio::time::Instant;
@@ -92,13 +92,8 @@ pub trait Source: Send {
     async fn check(&mut self, positions: &Positions) -> Result<String>;
 }
 
-/// Fails, or only warns if the user has said so.
 fn lost(policy: OnDataLoss, what: &str) -> Result<()> {
-    match policy {
-        OnDataLoss::Fail => bail!("{what}; pass --on-data-loss continue to go on with what is left"),
-        OnDataLoss::Continue => tracing::warn!("{what}; going on with what is left"),
-    }
-    Ok(())
+    policy.report(what, "go on with what is left")
 }
 
 /// Warnings about a trouble that goes on, no more often than a person can use.

@@ -15,7 +15,7 @@ use super::log::Version;
 use super::log::actions::{Action, Add, CommitInfo, Remove};
 use super::log::note::{Horizon, Ids, MessageNote, Note};
 use super::{Definition, Suspects, Table};
-use crate::record::{AppId, Backoff, MessageId, Positions, Safeguard};
+use crate::record::{AppId, Backoff, MessageId, Positions, Safeguard, TableField};
 
 /// How many commits go by without meeting another writer before we stop looking for one first.
 const WARY_COMMITS: u8 = 4;
@@ -148,6 +148,9 @@ impl Table {
             if let Some(stale) = self.staleness(proposal).await? {
                 return Ok(Outcome::Stale(stale));
             }
+            if proposal.upkeep.is_none() {
+                self.warn_of_restore();
+            }
             let version = Version::after(self.log.version);
             if self.log.append(&self.actions(proposal, version)?).await? {
                 return Ok(Outcome::Committed(version));
@@ -178,13 +181,14 @@ impl Table {
         if made_anew || has_gone_back || (has_moved && self.world().has(Safeguard::PositionFence)) {
             return Ok(Some(Stale::Positions));
         }
-        if current != planned_on && !current.is_some_and(|current| current.same_layout(&proposal.definition)) {
-            return Ok(Some(Stale::Layout));
-        }
+        // Before the causes that are cured by a rebase, which takes these versions as checked.
         if let Some(suspects) = proposal.suspects.as_ref().filter(|_| self.log.version != proposal.read_version)
             && !self.landed.find(&self.log, suspects, Version::after(proposal.read_version)).await?.is_empty()
         {
             return Ok(Some(Stale::Duplicates));
+        }
+        if current != planned_on && !current.is_some_and(|current| current.same_layout(&proposal.definition)) {
+            return Ok(Some(Stale::Layout));
         }
         if proposal.is_exclusive && self.log.version != proposal.read_version {
             return Ok(Some(Stale::Files));
@@ -222,11 +226,14 @@ impl Table {
 
         let now = self.world().now().millis();
         if let Some(messages) = &mut note.messages {
-            (messages.time, messages.before) = (now, Horizon::stored(self.positions()));
-            positions.extend(Horizon::after(messages.before, now, messages.sent[1]).positions());
+            // A slow clock must not date the commit before its messages were received.
+            let time = proposal.suspects.as_ref().map_or(now, |suspects| suspects.latest.max(now));
+            (messages.time, messages.before) = (time, Horizon::stored(self.positions()));
+            positions.extend(Horizon::after(messages.before, time, messages.sent[1]).positions());
         }
         // Another engine's table keeps its metadata for as long as it holds nothing of ours.
         let has_state = definition.is_ours() || positions.keys().any(|id| !matches!(id, AppId::Plain(_)));
+        positions.extend((has_state && self.log.visits.has_trino).then_some((TableField::Trino.into(), 1)));
         let txns = self.log.txns.write(positions)?;
         let definition =
             if has_state || self.log.txns.has_unmigrated() { &definition.in_current_format() } else { definition };
@@ -244,9 +251,8 @@ impl Table {
             ("engineInfo", json!(concat!("Alluvium/", env!("CARGO_PKG_VERSION")))),
         ];
         let details = details.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
-        let info = CommitInfo { in_commit_timestamp, note: Some(note), details };
 
-        let mut actions = vec![Action { commit_info: Some(Box::new(info)), ..Action::default() }];
+        let mut actions = vec![Action::default()];
         if current.is_none_or(|current| current.protocol != definition.protocol) {
             actions.push(Action { protocol: Some(Box::new(definition.protocol.clone())), ..Action::default() });
         }
@@ -262,6 +268,8 @@ impl Table {
         );
         actions
             .extend(proposal.adds.iter().map(|add| Action { add: Some(Box::new(add.clone())), ..Action::default() }));
+        note.actions = Some(actions.len());
+        actions[0].commit_info = Some(Box::new(CommitInfo { in_commit_timestamp, note: Some(note), details }));
         Ok(actions)
     }
 }

@@ -24,6 +24,7 @@ const KEYING_PROPERTY: &str = "alluvium.keying";
 const BLANK_PROPERTY: &str = "alluvium.blank";
 const VECTORS_PROPERTY: &str = "delta.enableDeletionVectors";
 const DEFAULT_CHECKPOINT_INTERVAL: u64 = 100;
+const MAPPING_MODE: &str = "delta.columnMapping.mode";
 const MAPPING_ID: &str = "delta.columnMapping.id";
 const MAPPING_NAME: &str = "delta.columnMapping.physicalName";
 const MAPPING_MAX_ID: &str = "delta.columnMapping.maxColumnId";
@@ -41,6 +42,7 @@ pub struct Definition {
 impl Definition {
     pub(super) fn new(protocol: Protocol, metadata: Metadata) -> Result<Self> {
         protocol.check_readable()?;
+        ensure!(!metadata.schema_string.is_empty(), "it has no schema yet; let the engine that made it write first");
         let columns = schema::parse(&metadata.schema_string)?;
         let derived = metadata.property(DERIVED_PROPERTY).map(serde_json::from_str).transpose();
         let derived: BTreeMap<String, Derivation> =
@@ -217,8 +219,13 @@ impl Definition {
     }
 
     fn is_mapped(&self) -> bool {
-        let mode = self.metadata.property("delta.columnMapping.mode");
+        let mode = self.metadata.property(MAPPING_MODE);
         self.protocol.has("columnMapping") && mode.is_some_and(|mode| !mode.eq_ignore_ascii_case("none"))
+    }
+
+    /// In column mapping's `name` mode, a file's field ids mean nothing.
+    pub(super) fn is_mapped_by_id(&self) -> bool {
+        self.metadata.property(MAPPING_MODE).is_some_and(|mode| mode.eq_ignore_ascii_case("id"))
     }
 
     /// The column's name in files, statistics and partition values.

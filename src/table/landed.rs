@@ -6,13 +6,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 
 use super::log::note::{Horizon, Ids, MessageNote};
 use super::log::{Log, Version, note_in};
 use crate::record::{Identity, MessageId, OnDataLoss, Safeguard};
 
-/// Allows for the difference between the service's clock and the writers'.
+/// Allows for the differences between the clocks of the service's servers.
 const CLOCK_MARGIN_MILLIS: i64 = 5 * 60_000;
 const REMEMBERED_MILLIS: i64 = 15 * 60_000;
 /// So many versions back, ids are compared without relying on messages' sending times.
@@ -27,16 +27,19 @@ pub struct Suspects {
     sent: Arc<[i64]>,
     /// No commit before this time can hold any of them.
     earliest: i64,
+    /// When the last of them was first received. By the service's clock, their commit is no earlier.
+    pub(super) latest: i64,
 }
 
 impl Suspects {
     pub fn new(messages: &[Identity]) -> Option<Self> {
         let earliest = messages.iter().map(|message| message.first_received).min()?.millis() - CLOCK_MARGIN_MILLIS;
+        let latest = messages.iter().map(|message| message.first_received).max()?.millis();
         let mut ids: Vec<_> = messages.iter().map(|message| message.id).collect();
         let mut sent: Vec<_> = messages.iter().map(|message| message.sent.millis()).collect();
         ids.sort_unstable();
         sent.sort_unstable();
-        Some(Self { ids: ids.into(), sent: sent.into(), earliest })
+        Some(Self { ids: ids.into(), sent: sent.into(), earliest, latest })
     }
 
     /// The earliest and the latest sending time.
@@ -197,14 +200,9 @@ fn in_both<'a>(a: &'a [MessageId], b: &'a [MessageId]) -> impl Iterator<Item = M
 
 fn lost(log: &Log, version: Version, policy: OnDataLoss) -> Result<()> {
     let what = format!(
-        "the message ids of version {version} of {} have been cleaned away, so it is not known whether some messages have landed",
+        "the message ids of version {version} of {} have been cleaned away, so it is not known whether some messages have landed; \
+         keep the log and _alluvium for longer than the queue's retention",
         log.store.name()
     );
-    match policy {
-        OnDataLoss::Fail => bail!(
-            "{what}; keep the log for longer than the queue's retention, and pass --on-data-loss continue to risk doubling these"
-        ),
-        OnDataLoss::Continue => tracing::warn!("{what}; they may be doubled"),
-    }
-    Ok(())
+    policy.report(&what, "risk doubling these")
 }

@@ -117,6 +117,25 @@ impl Table {
         self.log.catch_up().await.map(drop)
     }
 
+    /// Reads what other engines have done since a pipeline last committed, and warns of a RESTORE.
+    pub async fn look_for_other_engines(&mut self) -> Result<()> {
+        self.log.look_behind_checkpoint().await.map(|()| self.warn_of_restore())
+    }
+
+    fn warn_of_restore(&mut self) {
+        if let Some(version) = self.log.visits.restore.take() {
+            tracing::warn!(
+                "another engine's RESTORE made version {version} of {}, and left the positions as they were, so the sources \
+                 are not read again for the rows that it took out; to read them again, use a new --name, with --from on a stream",
+                self.name()
+            );
+        }
+    }
+
+    pub fn is_written_by_trino(&self) -> bool {
+        self.log.visits.has_trino || self.stored(TableField::Trino).is_some()
+    }
+
     pub async fn has_files(&self) -> Result<bool> {
         let mut has_files = false;
         self.log.for_each_file(|_| has_files = true).await.map(|()| has_files)

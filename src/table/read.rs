@@ -8,7 +8,7 @@ use arrow_array::{
     Array, ArrayRef, ListArray, MapArray, RecordBatch, RecordBatchOptions, StringArray, StructArray, new_null_array,
 };
 use arrow_cast::{CastOptions, cast_with_options};
-use arrow_schema::{DataType, Fields, Schema};
+use arrow_schema::{DataType, FieldRef, Fields, Schema};
 use futures::TryStreamExt;
 use parquet::arrow::ProjectionMask;
 use roaring::RoaringTreemap;
@@ -135,11 +135,12 @@ pub fn batch_rows(builder: &Builder) -> usize {
 }
 
 fn index_of(fields: &Fields, column: &Column, definition: &Definition) -> Option<usize> {
-    let by_id = definition
-        .field_id(column)
-        .and_then(|id| fields.iter().position(|field| field.metadata().get(PARQUET_FIELD_ID) == Some(&id)));
-    by_id
-        .or_else(|| fields.iter().position(|field| field.name().eq_ignore_ascii_case(definition.physical_name(column))))
+    let id_of = |field: &'_ FieldRef| field.metadata().get(PARQUET_FIELD_ID).cloned();
+    let has_ids = definition.is_mapped_by_id() && fields.iter().any(|field| id_of(field).is_some());
+    if let Some(id) = definition.field_id(column).filter(|_| has_ids) {
+        return fields.iter().position(|field| id_of(field).as_ref() == Some(&id));
+    }
+    fields.iter().position(|field| field.name().eq_ignore_ascii_case(definition.physical_name(column)))
 }
 
 /// A column's values among a file's, or nulls if the file is older than the column.

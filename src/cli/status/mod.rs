@@ -98,7 +98,9 @@ pub async fn run(arguments: Arguments) -> Result<()> {
     }
     let elsewhere = arguments.dead_letters.or_else(|| DeadLetters::place_of(&table));
     let letters = session.stores(&arguments.table, elsewhere.as_ref()).await?.1;
-    let causes = causes(DeadLetters::new(table.store(), letters)?, table.store()).await?;
+    let mut letters = DeadLetters::new(table.store(), letters)?;
+    let wholeness = letters.check_whole(&table).await;
+    let causes = if wholeness.is_ok() { causes(letters, table.store()).await? } else { BTreeMap::new() };
     let timing = |chore| {
         let period = table.period(chore).or(Schedule::default().period(chore, &table));
         (
@@ -122,6 +124,7 @@ pub async fn run(arguments: Arguments) -> Result<()> {
     };
     status.advice = text::advice(&status, now);
     print(if arguments.json { serde_json::to_string(&status)? + "\n" } else { text::describe(&status, now) })?;
+    wholeness?;
     match arguments.max_age {
         Some(age) if status.last_row < Some(since) => {
             bail!("no row has landed in {} for {}", status.table, humantime::format_duration(age))

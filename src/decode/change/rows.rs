@@ -45,6 +45,10 @@ pub struct Folded {
 }
 
 impl Folded {
+    pub fn bad_records(&self) -> usize {
+        self.letters.len() + self.rescued
+    }
+
     pub fn changes_nothing(&self) -> bool {
         let Upsert { rows, replaced, truncated, .. } = &self.upsert;
         rows.is_empty() && replaced.is_empty() && truncated.is_none() && self.letters.is_empty()

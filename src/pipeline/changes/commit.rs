@@ -21,6 +21,10 @@ pub struct Cover {
     pub positions: Positions,
     /// A queue's messages, or the dead letters that are consumed.
     pub identities: Vec<Identity>,
+    /// In the root: how far the flush's routed tables have come.
+    pub tables: Positions,
+    /// One of them is new to the root, which is reason enough for a commit.
+    pub has_new_table: bool,
 }
 
 pub enum Ending {
@@ -41,14 +45,16 @@ impl Lane {
     ) -> Result<Ending> {
         loop {
             let own = self.cover(&prepared.members, shared);
-            let has_cover = cover.is_some_and(|cover| !cover.positions.is_empty() || !cover.identities.is_empty());
+            let has_cover = cover.is_some_and(|cover| {
+                cover.has_new_table || !cover.positions.is_empty() || !cover.identities.is_empty()
+            });
             if !has_cover && prepared.folded.changes_nothing() {
                 return Ok(Ending::Unchanged(Box::new(prepared)));
             }
             let cover = cover.unwrap_or(&own);
             match self.commit(&mut prepared, cover, shared).await? {
                 None => {
-                    self.seen.extend(cover.positions.clone());
+                    self.seen.extend(cover.positions.clone().into_iter().chain(cover.tables.clone()));
                     self.covered.extend(cover.positions.clone());
                     return Ok(Ending::Committed(Box::new(prepared)));
                 }
@@ -61,9 +67,13 @@ impl Lane {
                 Some(_) => {}
             }
             shared.letters.lock().await.publish(&self.table).await?;
-            let earlier = prepared.duplicates;
+            let (earlier, judged) = (prepared.duplicates, prepared.folded.bad_records());
             prepared = self.prepare(prepared.members, shared).await?;
             prepared.duplicates += earlier;
+            // --max-bad-share is about the flush as a whole.
+            if prepared.folded.bad_records() > judged && self.config.max_bad_share.is_some() {
+                return Ok(Ending::Stale(Stale::Layout));
+            }
             if let Some((_, letter)) =
                 prepared.folded.letters.first().filter(|_| self.config.decode.on_bad_record == OnBadRecord::Fail)
             {
@@ -131,6 +141,7 @@ impl Lane {
         let letters: Vec<_> = folded.letters.iter().map(|(_, letter)| letter.clone()).collect();
         shared.letters.lock().await.decide(&mut proposal, &self.table, &letters, &consumed).await?;
         proposal.move_positions(&cover.positions, &self.seen);
+        proposal.stamp(cover.tables.clone());
         Ok(proposal)
     }
 

@@ -163,7 +163,13 @@ impl Pipeline {
         if stale.is_some() {
             return Ok(stale);
         }
-        let mut cover = Cover { positions: flush.positions.clone(), identities: flush.identities.clone() };
+        let mut cover =
+            Cover { positions: flush.positions.clone(), identities: flush.identities.clone(), ..Cover::default() };
+        for lane in collected.routed.keys().filter_map(|folder| routed.get(folder)) {
+            let entry = lane.entry_in_root();
+            cover.has_new_table |= !entry.is_empty() && lane.matches_root(&root.seen) != Some(true);
+            cover.tables.extend(entry);
+        }
         match shared.delivery {
             Delivery::Queue if root.role == Role::Root => cover.identities = shared.identities(&root_share.members),
             _ => cover.identities.retain(|identity| !consumed.contains(&identity.id)),

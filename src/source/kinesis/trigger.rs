@@ -5,10 +5,11 @@
 
 use std::collections::VecDeque;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use async_trait::async_trait;
 
 use super::batch::{self, Label};
+use super::position::has_positions;
 use super::service::Record;
 use crate::record::{Batch, MessageId, Positions};
 use crate::source::{Delivery, Event, Source};
@@ -20,6 +21,18 @@ impl Trigger {
     pub fn add(&mut self, stream: &str, shard: &str, records: Vec<Record>) {
         let label = Label { source: format!("kinesis://{stream}").into(), shard: shard.into(), keys: None };
         self.0.extend(batch::of(records, &label));
+    }
+
+    /// A worker's positions and a trigger's ids tell nothing of each other, so a record could land by both.
+    pub fn check_no_worker(&self, positions: &Positions, pipeline: &str) -> Result<()> {
+        let mut streams = self.0.iter().filter_map(|batch| batch.origin.topic(batch.messages.first()?));
+        if let Some(stream) = streams.find(|stream| has_positions(positions, pipeline, stream)) {
+            bail!(
+                "a worker has landed kinesis://{stream} in this table, and a trigger would land its records again; \
+                 stop the worker, start the trigger after its last record, and set ALLUVIUM_NAME to a new name"
+            );
+        }
+        Ok(())
     }
 
     pub fn ids(&self) -> impl Iterator<Item = MessageId> {

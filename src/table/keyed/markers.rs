@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::Keys;
 use super::entry::{Entry, Kind};
 use super::run::Run;
 use super::segment::{Marker, Segment, SegmentFile, decode, encode, last_noted, read_segment, segment_path};
-use crate::record::{KeyHash, OnDataLoss, Rank, TableField};
+use crate::record::{KeyHash, Rank, TableField};
 use crate::table::{Proposal, Table, Version};
 
 const INLINE_MARKERS: usize = 1000;
@@ -133,13 +133,12 @@ impl Keys {
     }
 
     fn lost(&self, what: &str) -> Result<()> {
-        let what =
-            format!("{what} of {} cannot be found, so a late change could bring a deleted row back", self.store.name());
-        match self.settings.on_data_loss {
-            OnDataLoss::Fail => bail!("{what}; restore the table's files, or pass --on-data-loss continue"),
-            OnDataLoss::Continue => tracing::warn!("{what}"),
-        }
-        Ok(())
+        let what = format!(
+            "{what} of {} cannot be found, so a late change could bring a deleted row back; restore the table's files, \
+             and keep Trino's vacuum away from it",
+            self.store.name()
+        );
+        self.settings.on_data_loss.report(&what, "go on without them")
     }
 
     pub(super) async fn note_markers(&self, table: &Table, proposal: &mut Proposal, new: Vec<Marker>) -> Result<()> {

@@ -6,19 +6,19 @@
 //! by whichever writer comes to them.
 
 mod inherited;
+mod publish;
 mod removal;
 mod rows;
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 
-use self::removal::remove;
 pub use self::rows::StoredLetter;
-use super::log::actions::object_path;
+use super::log::MissingVersion;
 use super::log::note::{Ids, LetterNote};
-use super::{Definition, Limits, Location, Outcome, Proposal, Scan, Split, Store, Table, Version, Writer};
-use crate::record::{AppId, Column, Letter, MessageId, Positions};
+use super::{Definition, Limits, Location, Proposal, Scan, Split, Store, Table, Writer};
+use crate::record::{AppId, Column, Letter, MessageId, OnDataLoss};
 
 const LIMITS: Limits = Limits { arrow_bytes: 24 << 20, held_bytes: usize::MAX, parquet_bytes: usize::MAX };
 
@@ -28,6 +28,8 @@ pub struct DeadLetters {
     chain: AppId,
     /// Not opened until there is a dead letter.
     table: Option<Table>,
+    has_checked_files: bool,
+    pub on_data_loss: OnDataLoss,
 }
 
 impl DeadLetters {
@@ -50,7 +52,13 @@ impl DeadLetters {
             store.name()
         );
         let place = (store.identity() != inside.identity()).then(|| store.identity().into());
-        Ok(Self { store, chain: AppId::DeadLetters(place), table: None })
+        Ok(Self {
+            store,
+            chain: AppId::DeadLetters(place),
+            table: None,
+            has_checked_files: false,
+            on_data_loss: OnDataLoss::Fail,
+        })
     }
 
     pub fn store(&self) -> &Store {
@@ -64,7 +72,13 @@ impl DeadLetters {
     async fn table(&mut self) -> Result<&mut Table> {
         let table = match self.table.take() {
             Some(table) => table,
-            None => Table::open_to_write(self.store.clone()).await?,
+            None => Table::open_to_write(self.store.clone()).await.map_err(|error| match error.downcast_ref() {
+                Some(MissingVersion { table, version }) => anyhow!(
+                    "the dead letters' log in {table} lacks version {version}; {} and pass --on-data-loss continue",
+                    publish::CURE_OF_LOSS
+                ),
+                None => error,
+            })?,
         };
         if let Some(definition) = table.definition() {
             let fits = inherited::is_theirs(&definition.columns)
@@ -106,6 +120,7 @@ impl DeadLetters {
             return Ok(());
         }
         let definition = self.definition().await?;
+        self.check_not_ahead(main).await?;
         let mut writer = Writer::new(self.store.clone(), definition.clone(), LIMITS);
         for letters in letters.chunks(256) {
             let batch = rows::to_batch(
@@ -126,73 +141,6 @@ impl DeadLetters {
         let consumed = if consumed.is_empty() { None } else { Some(Ids::store(consumed, main.store()).await?) };
         proposal.note.dead_letters = Some(LetterNote { chain: self.chain.clone(), previous: None, add, consumed });
         Ok(())
-    }
-
-    /// Brings the dead-letter table up to what the main table has decided.
-    pub async fn publish(&mut self, main: &Table) -> Result<()> {
-        let (Some(latest), Some(definition)) = (main.positions().get(&self.chain), main.definition()) else {
-            return Ok(());
-        };
-        let key = AppId::Published(definition.id().into());
-        'again: loop {
-            let published = self.table().await?.positions().get(&key).map(|version| Version(*version as u64));
-            let mut seen: Positions = published.map(|version| (key.clone(), version.0 as i64)).into_iter().collect();
-            let Some(notes) = self.unpublished(main, Version(*latest as u64), published).await? else { continue };
-            for (version, note) in notes.into_iter().rev() {
-                let definition = self.definition().await?;
-                let table = self.table().await?;
-                let mut proposal = table.propose(definition, "dead-letters");
-                proposal.adds = note.add;
-                if let Some(consumed) = note.consumed.filter(|_| table.version().is_some()) {
-                    let consumed = consumed.load(main.store()).await?;
-                    let consumed = consumed.with_context(|| format!("the list of dead letters that version {version} of {} landed is missing; restore its _alluvium folder", main.name()))?;
-                    remove(table, |letter| consumed.binary_search(&letter.id).is_ok(), &mut proposal).await?;
-                }
-                let moved = Positions::from([(key.clone(), version.0 as i64)]);
-                proposal.move_positions(&moved, &seen);
-                if let Outcome::Stale(_) = table.commit(&proposal).await? {
-                    continue 'again;
-                }
-                table.checkpoint_if_due().await;
-                table.finish_checkpoint().await;
-                seen = moved;
-            }
-            return Ok(());
-        }
-    }
-
-    /// The notes after `published`, newest first. `None` if `published` proved out of date.
-    async fn unpublished(
-        &mut self,
-        main: &Table,
-        latest: Version,
-        published: Option<Version>,
-    ) -> Result<Option<Vec<(Version, LetterNote)>>> {
-        let (mut notes, mut next) = (Vec::new(), Some(latest));
-        while let Some(version) = next.filter(|next| Some(*next) > published) {
-            let mut note = main.log.note(version).await?.and_then(|note| note.dead_letters);
-            for add in note.iter().flat_map(|note| note.add.clone()).collect::<Vec<_>>() {
-                if self.store.head(&object_path(&add.path)).await?.is_none() {
-                    note = None;
-                }
-            }
-            let Some(note) = note else {
-                let known = self.table.take().and_then(|table| table.version());
-                match (self.table().await?.version() == known, published) {
-                    (false, _) => return Ok(None),
-                    // Someone has cleared the dead letters by deleting their folder.
-                    (true, None) => break,
-                    (true, Some(_)) => bail!(
-                        "the dead letters decided by version {version} of {} were never published, and their note or file has been cleaned away; move {} aside to go on",
-                        main.name(),
-                        self.store.name()
-                    ),
-                }
-            };
-            next = note.previous.filter(|previous| *previous < version);
-            notes.push((version, note));
-        }
-        Ok(Some(notes))
     }
 
     /// Where a table last sent any, if not to their usual place.

@@ -66,6 +66,8 @@ pub struct Metadata {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub description: Option<String>,
     pub format: FileFormat,
+    /// Delta Live Tables leaves it out of a table's first version.
+    #[serde(default, deserialize_with = "null_as_default")]
     pub schema_string: String,
     #[serde(default, deserialize_with = "null_as_default")]
     pub partition_columns: Vec<String>,

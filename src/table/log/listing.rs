@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::Version;
@@ -73,14 +73,24 @@ pub async fn find(store: &Store) -> Result<Segment> {
         // A folder's listing can miss an entry that is written while it runs.
         segment = arrange(store.list("_delta_log", "0").await?);
     }
-    let gap = segment.gap();
-    ensure!(
-        gap.is_none(),
-        "the log of {} lacks version {}; restore its _delta_log",
-        store.name(),
-        gap.unwrap_or_default()
-    );
-    Ok(segment)
+    match segment.gap() {
+        Some(version) => Err(MissingVersion { table: store.name().to_owned(), version }.into()),
+        None => Ok(segment),
+    }
+}
+
+#[derive(Debug)]
+pub struct MissingVersion {
+    pub table: String,
+    pub version: u64,
+}
+
+impl std::error::Error for MissingVersion {}
+
+impl std::fmt::Display for MissingVersion {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "the log of {} lacks version {}; restore its _delta_log", self.table, self.version)
+    }
 }
 
 impl Segment {

@@ -12,23 +12,25 @@ mod protocol;
 mod replay;
 pub mod schema;
 mod txn;
+mod visits;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use futures::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 
 use self::actions::{Action, Metadata};
 use self::listing::Checkpoint;
-pub use self::listing::newest_checkpoint;
+pub use self::listing::{MissingVersion, newest_checkpoint};
 use self::note::Note;
 pub use self::protocol::Protocol;
 pub use self::replay::Wanted;
 use self::txn::Txns;
+use self::visits::Visits;
 use super::Definition;
 use super::definition::DAMAGED_OR_LATER;
 use super::store::{Creation, Store, Tag};
@@ -36,6 +38,8 @@ use crate::record::{AppId, Positions};
 
 /// Entries past this are fetched again when a checkpoint needs them.
 pub const CACHED_BYTES: usize = 8 << 20;
+pub const EMPTIED: &str =
+    "has been emptied or cut short, so the log no longer names all of the table's files; restore it";
 const PARALLEL_READS: usize = 16;
 /// How many entries before a checkpoint are searched for the last values of format 1's positions.
 const SEARCHED_ENTRIES: u64 = 1000;
@@ -67,6 +71,7 @@ pub struct Log {
     pub version: Option<Version>,
     pub definition: Option<Arc<Definition>>,
     pub txns: Txns,
+    pub visits: Visits,
     pub in_commit_timestamp: Option<i64>,
     /// The newest log file that was seen, to confirm that it is still the same object.
     anchor: Option<(String, Tag)>,
@@ -95,6 +100,7 @@ impl Log {
             version: segment.checkpoint.as_ref().map(|checkpoint| checkpoint.version),
             definition: None,
             txns: Txns::default(),
+            visits: Visits::default(),
             in_commit_timestamp: None,
             anchor: segment.anchor,
             checkpoint: segment.checkpoint,
@@ -155,7 +161,9 @@ impl Log {
     }
 
     fn advance(&mut self, version: Version, bytes: Bytes, tag: Tag, parts: &mut Parts) -> Result<()> {
-        self.absorb(self.parse(version, &bytes)?, parts);
+        let actions = self.parse(version, &bytes)?;
+        self.visits.see(version, &actions);
+        self.absorb(actions, parts);
         self.version = Some(version);
         self.anchor = Some((version.path(), tag));
         self.cached_bytes += bytes.len();
@@ -183,7 +191,12 @@ impl Log {
     }
 
     fn parse(&self, version: Version, bytes: &[u8]) -> Result<Vec<Action>> {
-        actions::parse(bytes).with_context(|| format!("{}/{} {DAMAGED_OR_LATER}", self.store.name(), version.path()))
+        let place = || format!("{}/{}", self.store.name(), version.path());
+        let actions = actions::parse(bytes).with_context(|| format!("{} {DAMAGED_OR_LATER}", place()))?;
+        // Other engines take such an entry for a commit that changed less, and its files for orphans.
+        let written = actions.iter().find_map(|action| action.commit_info.as_ref()?.note.as_ref()?.actions);
+        ensure!(actions.len() >= written.unwrap_or(1), "{} {EMPTIED}", place());
+        Ok(actions)
     }
 
     fn apply(&mut self, version: Version, bytes: Bytes, tag: Tag) -> Result<()> {

@@ -20,6 +20,9 @@ pub struct Note {
     /// The same on every attempt, so that a writer knows its own commit after a lost reply.
     pub batch: String,
     pub pipeline: String,
+    /// How many the entry has, so that one that was cut short is noticed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub actions: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dead_letters: Option<LetterNote>,
     #[serde(skip_serializing_if = "Option::is_none")]

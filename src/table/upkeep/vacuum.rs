@@ -6,19 +6,22 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use foldhash::HashSet;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::needed::Needed;
 use crate::record::Timestamp;
-use crate::table::log::Wanted;
+use crate::table::log::{EMPTIED, Wanted};
 use crate::table::store::Object;
 use crate::table::{Table, Version, keyed};
 
 const DEFAULT_LOG_RETENTION: Duration = Duration::from_secs(30 * 86_400);
 /// A file is written at most this long before its commit, outages aside.
 const BEFORE_COMMIT: Duration = Duration::from_secs(6 * 3600);
+/// The change data feed's files. No checkpoint names them, and they expire by age alone.
+const CHANGE_DATA: &str = "_change_data/";
+const SHORTEST_ENTRY: u64 = r#"{"commitInfo":{}}"#.len() as u64;
 const DAY_MICROS: i64 = 86_400_000_000;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -61,7 +64,7 @@ impl Listed {
             _ if let Some((table, _)) = object.path.split_once("/_delta_log/") => {
                 _ = self.nested.insert(format!("{table}/"))
             }
-            _ if object.path.split('/').any(is_hidden) => {}
+            _ if object.path.trim_start_matches(CHANGE_DATA).split('/').any(is_hidden) => {}
             _ if is_data && object.modified < cutoff && !is_needed(&object.path) => self.data.push(object),
             _ => {}
         }
@@ -73,11 +76,12 @@ fn log_version(object: &Object) -> Option<Version> {
     digits.parse().ok().map(Version)
 }
 
+fn is_entry(object: &Object) -> bool {
+    object.path.len() == "_delta_log/.json".len() + 20 && object.path.ends_with(".json")
+}
+
 fn entries(log: &[Object]) -> impl Iterator<Item = (Version, Timestamp)> {
-    let entries = log
-        .iter()
-        .filter(|object| object.path.len() == "_delta_log/.json".len() + 20 && object.path.ends_with(".json"));
-    entries.filter_map(|object| Some((log_version(object)?, object.modified)))
+    log.iter().filter(|object| is_entry(object)).filter_map(|object| Some((log_version(object)?, object.modified)))
 }
 
 impl Expired {
@@ -109,6 +113,10 @@ impl Table {
         };
         let mut listed = store.fold_all(add).await?;
         listed.log.sort_by(|a, b| a.path.cmp(&b.path));
+        // Another engine may have written a checkpoint over it, so that it is never read.
+        if let Some(entry) = listed.log.iter().find(|object| is_entry(object) && object.size < SHORTEST_ENTRY) {
+            bail!("cannot vacuum {0}: {0}/{1} {EMPTIED}", self.name(), entry.path);
+        }
 
         self.refresh().await?;
         ensure!(
