@@ -8,7 +8,7 @@ from decimal import Decimal
 import pytest
 from support import captures
 from support.captures import CAPTURES, MIRROR, OPTIONS
-from support.changes import TOAST, change, document, line, typed
+from support.changes import TOAST, change, document, line, mysql, typed
 from support.readers import actions, delta, ids, letters, rows, types
 
 LONG = "long text " * 500
@@ -57,10 +57,6 @@ def test_logical_types_become_delta_types(alluvium, tmp_path):
     assert dan["created"] == datetime(1969, 12, 31, tzinfo=UTC)
     keys = [row["_id"] for row in rows(tmp_path / "lake" / "keys", "_id")]
     assert keys == ['"text"', "9007199254740993", '{"a":1,"b":"x"}']
-
-
-def mysql(op, row, file, pos, index=0, **source):
-    return change(op, row, None, connector="mysql", file=f"bin.{file:06}", pos=pos, row=index, **source)
 
 
 CASES = {
@@ -123,9 +119,9 @@ CASES = {
         + [change("c", {"id": 1, "v": "a"}, 2)],
         {1: "a"},
     ),
-    "MySQL goes by file, offset and row": (
+    "MySQL goes by file and offset, and then by arrival": (
         [mysql("u", {"id": 1, "v": "new"}, 10, 4), mysql("u", {"id": 1, "v": "old"}, 9, 99999)]
-        + [mysql("u", {"id": 2, "v": "new"}, 10, 900, 300), mysql("u", {"id": 2, "v": "old"}, 10, 900, 2)]
+        + [mysql("u", {"id": 2, "v": "old"}, 10, 900, 300), mysql("u", {"id": 2, "v": "new"}, 10, 900, 2)]
         + [mysql("d", {"id": 3}, 10, 2000), mysql("c", {"id": 3, "v": "old"}, 10, 1000)]
         + [mysql("u", {"id": 4, "v": "new"}, 10, 4), mysql("c", {"id": 4, "v": "old"}, 10, 4, snapshot="true")],
         {1: "new", 2: "new", 4: "new"},
@@ -257,12 +253,12 @@ def test_shuffled_and_repeated_events_give_the_final_state_across_restarts(alluv
     for part, messages in zip(range(4), [9, 5000, 300, 11], strict=True):
         alluvium.land(events[part::4], table, *MIRROR, "--flush-messages", messages)
     assert values(table) == [row for _, row in sorted(model.items()) if row]
-    assert list(table.glob("_alluvium/markers-*"))
+    assert list(table.glob("_delta_log/.alluvium/markers-*"))
 
 
 def test_markers_that_were_cleaned_away_stop_the_run(alluvium, table):
     alluvium.land([change("d", {"id": id}, 5) for id in range(1, 1100)], table, *MIRROR)
-    next(table.glob("_alluvium/markers-*")).unlink()
+    next(table.glob("_delta_log/.alluvium/markers-*")).unlink()
     late = [change("c", {"id": 1}, 1)]
     assert "--on-data-loss continue" in alluvium.land(late, table, *MIRROR, code=1)["log"]
     assert alluvium.land(late, table, *MIRROR, "--on-data-loss", "continue")["rows"] == 1

@@ -1,7 +1,6 @@
 """Dead letters and `redrive`."""
 
 import shlex
-import shutil
 
 import pytest
 from support.program import lines, numbered
@@ -59,13 +58,6 @@ def test_letters_that_a_crash_left_unpublished_are_published_at_start_up(alluviu
     for _ in range(2):
         alluvium.land([], table)
         assert [letter["bytes"] for letter in letters(table)] == [b"bad 1", b"bad 2"]
-
-
-def test_deleting_the_dead_letters_folder_clears_them(alluvium, table):
-    alluvium.land([{"id": 1}, "old"], table)
-    shutil.rmtree(table / "_dead_letters")
-    alluvium.land([{"id": 2}, "new"], table)
-    assert [letter["bytes"] for letter in letters(table)] == [b"new"]
 
 
 def test_tables_that_share_dead_letters_redrive_only_their_own(alluvium, table, tmp_path):

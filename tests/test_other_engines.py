@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable, write_deltalake
+from support.log import field, write_log
 from support.program import numbered
 from support.readers import actions, delta, ids, letters, query, rows, types
 
@@ -28,35 +29,6 @@ PRIMITIVES = {
     "timestamp_ntz": (pa.timestamp("us"), "2024-01-01 10:30:00", datetime(2024, 1, 1, 10, 30)),
 }
 ID = ("id", pa.int64())
-
-
-def field(name, kind, nullable=True, **metadata):
-    return {"name": name, "type": kind, "nullable": nullable, "metadata": metadata}
-
-
-ONLY_ID = (field("id", "long"),)
-
-
-def write_log(table, protocol, fields=ONLY_ID, configuration=None, partition_by=(), more=()):
-    """Version 0 as the protocol spells it, for what delta-rs cannot create."""
-    versions = dict(
-        zip(["minReaderVersion", "minWriterVersion", "readerFeatures", "writerFeatures"], protocol, strict=False)
-    )
-    metadata = {
-        "id": "00000000-0000-4000-8000-000000000000",
-        "format": {"provider": "parquet", "options": {}},
-        "schemaString": json.dumps({"type": "struct", "fields": list(fields)}),
-        "partitionColumns": list(partition_by),
-        "configuration": configuration or {},
-        "createdTime": 0,
-    }
-    entry = [
-        *more,
-        {"protocol": {key: value for key, value in versions.items() if value is not None}},
-        {"metaData": metadata},
-    ]
-    (table / "_delta_log").mkdir(parents=True)
-    (table / "_delta_log" / f"{0:020}.json").write_text("".join(json.dumps(action) + "\n" for action in entry))
 
 
 def keep_only_the_last_checkpoint(table):

@@ -1,12 +1,14 @@
 """Tables that a release wrote must open whole, and be continued, by every later one."""
 
+import json
 import shutil
 
 import pytest
 from support.changes import TOAST, change, document
 from support.function import LANDED
+from support.log import entry, visit_as_trino
 from support.program import ROOT, lines, numbered
-from support.readers import ids, letters, rows
+from support.readers import actions, delta, ids, letters, rows
 from support.released import CDC, DOCUMENT_IDS, FILE, LARGE, read_stream, read_topic, sqs_event
 
 
@@ -62,3 +64,32 @@ def test_each_table_can_be_inspected_and_kept_up(alluvium, lake):
         for command in (["status"], ["optimize", "--purge"], ["vacuum"]):
             alluvium.run(*command, table)
         assert rows(table) == before and len(alluvium.show(table)) == len(before)
+
+
+def test_the_first_write_migrates_every_position(alluvium, lake):
+    for table in lake.iterdir():
+        names = {txn["appId"] for txn in actions(table, "txn")}
+        alluvium.run("vacuum", table)
+        assert delta(table).metadata().configuration["alluvium.formatVersion"] == "2"
+        assert {f"{name}#low" for name in names} <= {txn["appId"] for txn in actions(table, "txn")}
+        visit_as_trino(table)
+    assert read_stream(alluvium, lake / "kinesis", 7)["rows"] == 3
+    assert alluvium.land([change("u", {"id": 3}, 59)], lake / "keyed", *CDC)["outdated"] == 1
+
+
+def test_positions_that_trino_mixed_are_taken_from_the_entries(alluvium, tmp_path, lake):
+    table = lake / "append"
+    first = [json.loads(line) for line in entry(table, 0).read_bytes().splitlines()]
+    for action in first:
+        if action.get("txn", {}).get("appId", "").endswith("/hash"):
+            action["txn"]["version"] = 2**63 - 1
+    entry(table, 0).write_bytes(lines(first))
+    visit_as_trino(table)
+    (tmp_path / "moved").write_bytes(FILE)
+    assert alluvium.ingest("moved", table)["rows"] == 0
+
+
+def test_a_mirror_from_before_epochs_sees_its_log_start_over(alluvium, lake):
+    event = change("u", {"id": 1, "text": "restored"}, 5, ts_ms=4_102_444_800_000)
+    assert "started over" in alluvium.land([event], lake / "keyed", *CDC)["log"]
+    assert rows(lake / "keyed")[0]["text"] == "restored"

@@ -151,8 +151,8 @@ def test_positions_ids_and_markers_survive_every_kind_of_upkeep(alluvium, tmp_pa
     events = [change("d", {"id": 999}, 5)] + [change("c", {"id": id}, 9) for id in range(210)]
     (tmp_path / "in").write_bytes(lines(events))
     alluvium.ingest("in", table, *MIRROR, "--flush-messages", 1)
-    (table / "_alluvium" / "ids-old.bin").touch()
-    os.utime(table / "_alluvium" / "ids-old.bin", (0, 0))
+    (table / "_delta_log/.alluvium/ids-old.bin").touch()
+    os.utime(table / "_delta_log/.alluvium/ids-old.bin", (0, 0))
     age(table, 32)
     queue.send([change("c", {"id": 500}, 9)["value"]])
     event = queue.trigger(1)
@@ -160,7 +160,7 @@ def test_positions_ids_and_markers_survive_every_kind_of_upkeep(alluvium, tmp_pa
 
     alluvium.run("optimize", table)
     assert "1 note" in alluvium.run("vacuum", table).stdout
-    assert min(path.name for path in (table / "_delta_log").iterdir()).startswith(f"{200:020}")
+    assert min(path.name for path in table.glob("_delta_log/0*")).startswith(f"{200:020}")
     alluvium.land([change("c", {"id": 501}, 9)], table, *MIRROR)
     theirs = delta(table)
     theirs.optimize.compact()

@@ -145,6 +145,10 @@ pub struct Redrive {
     #[arg(long, conflicts_with = "discard")]
     pub dry_run: bool,
 
+    /// Apply the changes that were kept only because their order, or the meaning of a null, is in doubt
+    #[arg(long, conflicts_with = "discard")]
+    pub force: bool,
+
     /// Remove the letters without landing them
     #[arg(long, conflicts_with_all = ["where", "include", "exclude"])]
     pub discard: bool,

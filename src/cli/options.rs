@@ -235,6 +235,7 @@ impl PipelineOptions {
             cdc: self.cdc.unwrap_or_default(),
             decimals: self.decimals,
             has_own_key: false,
+            is_forced: false,
             rules: Rules { filter: self.filter.clone(), transforms: self.transform.clone() },
             key: self.key.iter().map(|name| column_name(name)).collect(),
         };

@@ -1,5 +1,7 @@
 //! `alluvium redrive`.
 
+use std::sync::Arc;
+
 use anyhow::{Result, ensure};
 
 use super::args;
@@ -18,6 +20,7 @@ pub async fn run(mut arguments: args::Redrive) -> Result<()> {
         (Session::new(arguments.pipeline.prices.clone())?, Report::create(arguments.report.as_deref())?);
     let mut config = arguments.pipeline.config(None);
     config.keys.is_visiting = true;
+    Arc::make_mut(&mut config.decode).is_forced = arguments.force;
     let mut tables = session.open(&arguments.table, &arguments.pipeline, config.clone()).await?;
     // Many tables that are fed by a queue or a pipe may have no root.
     ensure!(

@@ -51,6 +51,8 @@ pub struct Options {
     pub key: Vec<String>,
     /// They were named for this very table, and not for all of a pipeline's.
     pub has_own_key: bool,
+    /// A change whose order or meaning is in doubt is applied as it stands.
+    pub is_forced: bool,
 }
 
 impl Options {

@@ -67,6 +67,13 @@ pub fn timestamp(text: &[u8]) -> Option<i64> {
     Some(days * DAY_MICROS + time_of_day - offset * 1_000_000).filter(|micros| MICROS.contains(micros))
 }
 
+/// Whether the text is a time that has more than zeros past its microseconds.
+pub fn is_finer_than_micros(text: &[u8]) -> bool {
+    let fraction = text.rsplit(|byte| matches!(byte, b'.' | b',')).next().filter(|rest| rest.len() < text.len());
+    let mut digits = fraction.unwrap_or_default().iter().take_while(|byte| byte.is_ascii_digit()).skip(6);
+    digits.any(|digit| *digit != b'0') && timestamp(text).is_some()
+}
+
 /// A date in days since the epoch. It may come with a time, if that is midnight.
 pub fn date(text: &[u8]) -> Option<i64> {
     spelled(text).filter(|(_, time_of_day, _)| *time_of_day == 0).map(|(days, ..)| days)

@@ -10,7 +10,7 @@ use super::{Config, Period};
 use crate::decode::change::Destination;
 use crate::decode::{Cdc, Options, SchemaChanges, Target};
 use crate::meter::Meter;
-use crate::record::{AppId, Column, Partition, Positions, RoutedField, SourceId, Style, Timestamp, fold_name};
+use crate::record::{AppId, Column, Partition, Positions, RoutedField, SourceId, Style, Timestamp, fold_names};
 use crate::source::Source;
 use crate::table::{Chore, Definition, Keys, Pool, Store, Table};
 
@@ -168,9 +168,8 @@ impl Lane {
         );
         definition.check_upsertable()?;
         if self.role == Role::Only && !options.key.is_empty() {
-            let folded = |names: &[String]| names.iter().map(|name| fold_name(name)).collect::<BTreeSet<_>>();
             ensure!(
-                keying.key.is_empty() || folded(&keying.key) == folded(&options.key),
+                keying.key.is_empty() || fold_names(&keying.key) == fold_names(&options.key),
                 "its key is {:?}, and --key says otherwise; match it, or use a new table",
                 keying.key
             );

@@ -15,7 +15,7 @@ pub enum AppId {
     /// A position of the pipeline with this name.
     Source(Arc<str>, SourceId),
     Table(TableField),
-    /// Of an epoch of the mirrored database's log that has ended, by its number.
+    /// Of an epoch of the mirrored database's log, by its number.
     Epoch(u32, EpochField),
     /// The version of the latest note about the dead letters, which are at this place or in their usual one.
     DeadLetters(Option<Arc<str>>),
@@ -76,16 +76,12 @@ fields!(StreamField { Start = "start", Since = "since" });
 fields!(ShardField { Through = "through", Finished = "finished" });
 fields!(PartitionField { Offset = "", Epoch = "/epoch" });
 fields!(RoutedField { Id = "id", Version = "version" });
-fields!(EpochField { Time = "time", Arrival = "arrival", Server = "server" });
+fields!(EpochField { Position = "position", Time = "time", Server = "server", Arrival = "arrival" });
 fields!(TableField {
     MessagesTime = "messages/time",
     MessagesSentUpTo = "messages/sentUpTo",
     Redrives = "redrives",
     Arrival = "arrival",
-    HeadPosition = "head/position",
-    HeadTime = "head/time",
-    HeadServer = "head/server",
-    HeadArrival = "head/arrival",
     TruncatedPosition = "truncated/position",
     TruncatedOverlap = "truncated/overlap",
     TruncatedArrival = "truncated/arrival",

@@ -1,5 +1,7 @@
 //! A row's identity, and what a keyed table knows and is told about one.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, bail};
 use arrow_array::cast::AsArray;
 use arrow_array::types::{Int8Type, Int16Type, Int32Type, Int64Type};
@@ -8,7 +10,7 @@ use arrow_schema::DataType;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
-use super::{Order, Rank};
+use super::{Order, Rank, Timeline, Timestamp, fold_name};
 
 /// What a keyed table records of itself, in its properties.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,6 +23,15 @@ pub struct Keying {
     pub source: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub topic: Option<String>,
+    /// The `source.name` of its events, which tells two database servers apart.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub server: Option<String>,
+    /// Its topic has had the events of more than one database table.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub merged: bool,
+    /// Its events' message keys have had exactly the key's columns.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub sent: bool,
 }
 
 /// The form of a table's changes. It decides whether a tombstone deletes, or only follows a delete.
@@ -42,6 +53,15 @@ impl KeyHash {
     /// Stands for a database position among keys.
     pub fn of_position(position: i64) -> Self {
         Self(xxh3_128_with_seed(&position.to_le_bytes(), 1))
+    }
+
+    /// Stands for a column's value in a row whose change lacked it. A position is one change's alone.
+    pub fn of_inherited(key: Self, row: Rank, column: &str) -> Self {
+        let (key, change) = row.position.map_or((key.0, row.arrival), |position| (0, position));
+        Self(xxh3_128_with_seed(
+            &[&key.to_le_bytes()[..], &change.to_le_bytes(), fold_name(column).as_bytes()].concat(),
+            2,
+        ))
     }
 
     /// One for each row. Integers hash alike at every width, so a column may be widened.
@@ -123,6 +143,14 @@ impl Standing {
     }
 }
 
+/// What keeps old changes out of a table's keys that have no row and no marker.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Floors {
+    pub truncated: Option<Rank>,
+    /// The greatest rank among the markers that have expired, and when the last of those was made.
+    pub expired: Option<(Rank, Timestamp)>,
+}
+
 /// What a flush does to a keyed table. Keys are indices into the list that it was folded on.
 #[derive(Default)]
 pub struct Upsert {
@@ -132,6 +160,9 @@ pub struct Upsert {
     pub replaced: Vec<usize>,
     pub deleted: Vec<(usize, Rank, Former)>,
     pub held: Vec<(usize, Rank)>,
+    /// By [`KeyHash::of_inherited`], the rank of the change that set the value.
+    pub inherited: BTreeMap<KeyHash, Rank>,
+    pub timeline: Timeline,
     /// Every row that this beats is gone.
     pub truncated: Option<(Rank, Order)>,
     /// The latest arrival among the changes.

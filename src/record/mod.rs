@@ -12,20 +12,22 @@ mod partition;
 mod rank;
 mod schema;
 mod time_unit;
+mod timeline;
 mod world;
 
 pub use app_id::{
-    AppId, FileField, FileId, PartitionField, Positions, RoutedField, ShardField, SourceId, StreamField, StreamId,
-    TableField,
+    AppId, EpochField, FileField, FileId, PartitionField, Positions, RoutedField, ShardField, SourceId, StreamField,
+    StreamId, TableField,
 };
 pub use batch::{Batch, Identity, Message, MessageId, Origin, Types};
 pub use guard::guarded;
-pub use key::{Former, KeyHash, Keying, Place, Standing, Style, Upsert};
+pub use key::{Floors, Former, KeyHash, Keying, Place, Standing, Style, Upsert};
 pub use letter::{Letter, Wrapping};
 pub use partition::{Derivation, Partition, TimePart};
 pub use rank::{ARRIVAL, OVERLAP, Order, POSITION, RANK_COLUMNS, Rank, SNAPSHOT};
-pub use schema::{Column, Type, UTC, VARIANT, arrow_fields, column_name, fold_name};
+pub use schema::{Column, Type, UTC, VARIANT, arrow_fields, column_name, fold_name, fold_names};
 pub use time_unit::TimeUnit;
+pub use timeline::{BINLOG_FILE_BITS, Head, Logged, Timeline};
 pub use world::{Backoff, Safeguard, Timestamp, World};
 
 /// The largest record that is decoded. A longer one is a dead letter.

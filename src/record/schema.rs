@@ -1,6 +1,6 @@
 //! Delta's types, their Arrow forms, and how field names meet column names.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::sync::Arc;
 
@@ -211,4 +211,8 @@ pub fn column_name(field: &str) -> String {
 /// Names that fold alike mean the same column.
 pub fn fold_name(name: &str) -> String {
     column_name(name).to_lowercase()
+}
+
+pub fn fold_names(names: &[String]) -> BTreeSet<String> {
+    names.iter().map(|name| fold_name(name)).collect()
 }

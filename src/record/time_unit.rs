@@ -14,6 +14,10 @@ impl TimeUnit {
     pub const NAMED: [(&str, Self); 4] =
         [("s", Self::Seconds), ("ms", Self::Millis), ("us", Self::Micros), ("ns", Self::Nanos)];
 
+    pub fn name(self) -> &'static str {
+        Self::NAMED.iter().find(|(_, unit)| *unit == self).map_or("", |(name, _)| name)
+    }
+
     /// The power of ten that turns this unit into microseconds.
     pub fn scale(self) -> i32 {
         match self {

@@ -201,7 +201,7 @@ fn in_both<'a>(a: &'a [MessageId], b: &'a [MessageId]) -> impl Iterator<Item = M
 fn lost(log: &Log, version: Version, policy: OnDataLoss) -> Result<()> {
     let what = format!(
         "the message ids of version {version} of {} have been cleaned away, so it is not known whether some messages have landed; \
-         keep the log and _alluvium for longer than the queue's retention",
+         keep the log for longer than the queue's retention",
         log.store.name()
     );
     policy.report(&what, "risk doubling these")

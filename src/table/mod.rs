@@ -38,6 +38,11 @@ pub use self::upkeep::{Chore, Effort, Packing, Retention, Survey};
 pub use self::write::{Limits, Split, Writer};
 use crate::record::{Column, OnDataLoss, Partition, Positions, TableField, World};
 
+/// Where ids, markers and deleted rows are kept. No engine's vacuum enters the log's folder, and a name that
+/// sorts before the digits is passed over by readers' listings.
+const NOTES: &str = "_delta_log/.alluvium";
+const FORMAT_1_NOTES: &str = "_alluvium";
+
 pub struct Table {
     log: Log,
     /// Above zero while other writers have been met lately.
@@ -194,7 +199,8 @@ impl Table {
 /// look-alikes ignore that, and would let two writers take one version.
 pub async fn probe(store: &Store) -> Result<()> {
     store.check_folder("_delta_log")?;
-    let path = format!("_alluvium/check-{}", store.world.uuid());
+    // Not in the log's folder, which would make a table of a path that has none.
+    let path = format!("{FORMAT_1_NOTES}/check-{}", store.world.uuid());
     store.put(&path, "first".into()).await?;
     let second = store.create(&path, "second".into()).await;
     if let Err(error) = store.delete(&path).await {

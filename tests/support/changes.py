@@ -16,6 +16,14 @@ def change(op, row, lsn, /, table="t", key=None, **source):
     return line(key or (row and {"id": row["id"]}), value, f"pg.public.{table}")
 
 
+def mysql(op, row, file, pos, index=0, **source):
+    return change(op, row, None, connector="mysql", file=f"bin.{file:06}", pos=pos, row=index, **source)
+
+
+def with_before(event, row):
+    return {**event, "value": json.dumps(json.loads(event["value"]) | {"before": row})}
+
+
 def typed(event, **fields):
     """The event with a schema block. Each field is given as its Connect schema."""
     row = {"type": "struct", "fields": [{"field": name, **schema} for name, schema in fields.items()]}

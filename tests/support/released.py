@@ -13,6 +13,7 @@ from pathlib import Path
 from .changes import TOAST, change, document
 from .function import LANDED, Function
 from .kafka import Cluster, Topic, member
+from .log import commit
 from .program import Program, lines, numbered
 from .proxy import Proxy
 from .readers import actions
@@ -71,8 +72,7 @@ def checkpoint_at(table, version):
     """Commits a new checkpoint interval, as another engine might."""
     metadata = actions(table, "metaData")[-1]
     metadata["configuration"]["delta.checkpointInterval"] = str(version)
-    entries = len(list(table.glob("_delta_log/*.json")))
-    (table / f"_delta_log/{entries:020}.json").write_bytes(lines([{"metaData": metadata}]))
+    commit(table, {"metaData": metadata})
 
 
 def write(alluvium, folder):

@@ -20,6 +20,8 @@ const MAX_NESTING: usize = 10;
 pub struct Shape {
     pub columns: Vec<Column>,
     pub logical: HashMap<String, Logical>,
+    /// As JSON, for the fields that allow nulls.
+    pub defaults: HashMap<String, String>,
 }
 
 type ByBlock = HashMap<Vec<u8>, Arc<Shape>>;
@@ -81,12 +83,19 @@ impl Shape {
         let row = find("after").filter(|_| cdc == Cdc::Debezium && find("op").is_some()).unwrap_or(schema);
         let mut shape = Self::default();
         for (name, field) in fields(row) {
+            let default = Some(&field["default"]).filter(|default| !default.is_null() && field["optional"] == true);
+            shape.defaults.extend(default.map(|default| (name.to_owned(), default.to_string())));
             let Some((kind, logical)) = describe(field, 0) else { continue };
             shape.columns.push(Column::new(column_name(name), kind));
             shape.logical.insert(name.to_owned(), logical);
         }
         shape
     }
+}
+
+fn is_unsigned_bigint(kind: &str) -> bool {
+    let kind = kind.to_ascii_uppercase();
+    kind.starts_with("BIGINT") && (kind.contains("UNSIGNED") || kind.contains("ZEROFILL"))
 }
 
 /// `None` leaves the field to inference.
@@ -112,6 +121,12 @@ fn describe(field: &Value, depth: usize) -> Option<(Type, Logical)> {
         ("Time", _) => Some((Type::String, Logical::Time(TimeUnit::Millis))),
         ("MicroTime", _) => Some((Type::String, Logical::Time(TimeUnit::Micros))),
         ("NanoTime", _) => Some((Type::String, Logical::Time(TimeUnit::Nanos))),
+        ("Bits", _) => Some((Type::Binary, Logical::Bits(parameter("length").map_or(0, i32::unsigned_abs)))),
+        (_, "int64")
+            if field["parameters"]["__debezium.source.column.type"].as_str().is_some_and(is_unsigned_bigint) =>
+        {
+            Some((Type::Decimal { precision: 20, scale: 0 }, Logical::Unsigned))
+        }
         (_, "boolean") => plain(Type::Boolean),
         (_, "int8") => plain(Type::Byte),
         (_, "int16") => plain(Type::Short),

@@ -5,11 +5,14 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::connect::{Shape, Shapes};
-use super::{Body, Route, Verb};
+use super::{Body, Connector, Route, Verb, position};
 use crate::decode::json::{Member, integer, member, members, string};
-use crate::record::{Style, Timestamp};
+use crate::record::{Logged, Rank, Style, Timestamp};
 
 pub const DELETED_FLAG: &str = "__deleted";
+
+/// The connectors whose updates are not whole rows.
+const SENDING_PARTS: [&str; 3] = ["scylla", "cassandra", "dse"];
 
 const ENVELOPE: [&str; 11] = [
     "op",
@@ -31,10 +34,11 @@ pub struct Event {
     pub shape: Option<Arc<Shape>>,
     /// `None` if the topic is all that there is to go by.
     pub route: Option<Route>,
-    pub position: Option<i64>,
-    pub overlap: u32,
-    pub is_snapshot: bool,
-    pub happened: Option<Timestamp>,
+    /// All but its arrival.
+    pub rank: Rank,
+    pub logged: Logged,
+    pub connector: Connector,
+    pub previous_commit: Option<i64>,
 }
 
 impl Event {
@@ -44,10 +48,10 @@ impl Event {
             style: None,
             shape: None,
             route: None,
-            position: None,
-            overlap: 0,
-            is_snapshot: false,
-            happened: None,
+            rank: Rank::UNKNOWN,
+            logged: Logged::default(),
+            connector: Connector::Unknown,
+            previous_commit: None,
         }
     }
 
@@ -55,37 +59,34 @@ impl Event {
     fn located<'a>(mut self, source: impl Fn(&str) -> Option<&'a [u8]>, op: Option<&str>, topic: Option<&str>) -> Self {
         let text = |name| string(source(name)?).map(|text| text.into_owned());
         let snapshot = source("snapshot").unwrap_or(b"false");
-        self.is_snapshot = op == Some("r") || !matches!(snapshot, b"false" | b"\"false\"");
-        let number = |name| integer(source(name)?).filter(|number| *number >= 0);
-        self.position = match snapshot {
-            b"\"incremental\"" => None,
-            _ => number("lsn").or_else(|| binlog_position(&text("file")?, number("pos")?, number("row").unwrap_or(0))),
+        self.rank.is_snapshot = op == Some("r") || !matches!(snapshot, b"false" | b"\"false\"");
+        if snapshot != b"\"incremental\"" {
+            (self.rank.position, self.rank.overlap, self.previous_commit) = position::read(&source);
+        }
+        let number = |name| integer(source(name)?).filter(|number| *number > 0);
+        let time = number("ts_ms").and_then(|millis| millis.checked_mul(1000)).map(Timestamp);
+        self.logged = Logged { time, server: number("server_id") };
+        let connector = source("connector").and_then(string);
+        self.connector = match connector.as_deref() {
+            Some("postgresql") => Connector::Postgres,
+            None if source("lsn").is_some() => Connector::Postgres,
+            None if self.rank.position.is_none() => Connector::Unknown,
+            _ => Connector::Other,
         };
-        self.overlap = self.position.and_then(|position| overlap(source("sequence")?, position)).unwrap_or(0);
-        self.happened = number("ts_ms").and_then(|millis| millis.checked_mul(1000)).map(Timestamp);
+        if let Some(name) = connector.filter(|name| SENDING_PARTS.contains(&&**name)) {
+            self.body = Body::Bad(format!(
+                "the {name} connector sends unchanged columns as null, so its events cannot make a mirror; append them without --cdc"
+            ));
+        }
         self.route = text("table").or_else(|| text("collection")).map(|table| Route {
             topic: topic.map(str::to_owned),
+            server: text("name"),
             db: text("db"),
             schema: text("schema"),
             table: Some(table),
         });
         self
     }
-}
-
-/// From a string that holds `["the previous commit's lsn","this change's lsn"]`.
-fn overlap(sequence: &[u8], lsn: i64) -> Option<u32> {
-    let mut numbers = sequence.split(|byte| !byte.is_ascii_digit()).filter(|digits| !digits.is_empty()).map(integer);
-    let (commit, own) = (numbers.next()??, numbers.next()??);
-    (own == lsn).then(|| (commit - lsn).clamp(0, u32::MAX.into()) as u32)
-}
-
-/// MySQL's file, offset and row as one number. An event has more bytes than rows, so the rows of
-/// one never reach the next one's offset.
-fn binlog_position(file: &str, offset: i64, row: i64) -> Option<i64> {
-    let file: i64 = file.rsplit('.').next()?.parse().ok().filter(|file| (0..1 << 21).contains(file))?;
-    let within = offset.checked_mul(256)?.checked_add(row).filter(|within| *within < 1 << 42)?;
-    Some(file << 42 | within)
 }
 
 /// `None` for a message that changes no row.
@@ -160,25 +161,4 @@ fn is_heartbeat(fields: &[Member]) -> bool {
 pub fn heartbeat(text: &[u8], shapes: &Shapes) -> Option<Timestamp> {
     let fields = members(shapes.unwrap(text).ok()?.0).ok().filter(|fields| is_heartbeat(fields))?;
     integer(member(&fields, "ts_ms")?)?.checked_mul(1000).map(Timestamp)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::binlog_position;
-
-    #[test]
-    fn binlog_positions_rise_with_the_file_the_offset_and_the_row() {
-        let rising = [
-            ("b.000009", 4, 0),
-            ("b.000009", 4, 900),
-            ("b.000009", 1000, 0),
-            ("b.000009", 4 << 30, 0),
-            ("b.000010", 4, 0),
-            ("b.1000000", 4, 0),
-        ];
-        assert!(
-            rising.map(|(file, offset, row)| binlog_position(file, offset, row).unwrap()).is_sorted_by(|a, b| a < b)
-        );
-        assert_eq!(binlog_position("", 0, 0), None);
-    }
 }

@@ -1,10 +1,15 @@
 //! Chooses a table's key, and the style of its changes.
 
+use std::sync::Arc;
+
 use super::steps::Destination;
 use super::{Body, Change, mongo};
 use crate::decode::Cdc;
 use crate::decode::json::{member, members};
-use crate::record::{Keying, Style, column_name};
+use crate::record::{Keying, Style, column_name, fold_names};
+
+/// The field that Debezium's topic router adds to the keys of the tables that it merges.
+pub const PHYSICAL_TABLE: &str = "__dbz__physicalTableIdentifier";
 
 /// The names in the message's key.
 fn message_key(change: &Change) -> Option<Vec<String>> {
@@ -43,5 +48,18 @@ pub fn keying(changes: &[Change], table: &Destination) -> Keying {
         }
         .unwrap_or_default();
     }
-    keying
+    let is_on_topic = |change: &&Change| change.route.topic.is_some() && change.route.topic == keying.topic;
+    let events = || changes.iter().filter(|change| change.is_event() && change.style == keying.style);
+    let mut own =
+        events().filter(|change| is_on_topic(change) || change.route.topic.is_none() || keying.topic.is_none());
+    let server = keying.server.clone().or_else(|| own.find_map(|change| change.route.server.clone()));
+    let mut routes: Vec<_> = events().filter(is_on_topic).map(|change| &change.route).collect();
+    routes.dedup_by(|a, b| Arc::ptr_eq(a, b));
+    let merged = keying.merged
+        || routes.iter().any(|route| route.full_name() != keying.source)
+        || (!table.shares_options && keying.key.iter().any(|name| name == PHYSICAL_TABLE));
+    let is_same = |names: Vec<String>| fold_names(&names) == fold_names(&keying.key);
+    let sent =
+        keying.sent || (keying.style == Some(Style::Enveloped) && events().find_map(message_key).is_some_and(is_same));
+    Keying { server, merged, sent, ..keying }
 }

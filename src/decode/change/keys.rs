@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 
+use super::keying::PHYSICAL_TABLE;
 use super::mongo::{self, Operation};
 use super::steps::{Action, Destination};
 use super::values::{Spellings, Values};
@@ -49,6 +50,19 @@ pub fn read(change: &Change, table: &Destination, spellings: &mut Spellings) -> 
             route.full_name().unwrap_or_default(),
             keying.source.as_deref().unwrap_or_default()
         )),
+        _ if let Some((own, other)) = keying.server.as_ref().zip(route.server.as_ref())
+            && own != other
+            && !keying.key.iter().any(|name| name == PHYSICAL_TABLE) =>
+        {
+            Err(format!(
+                "it is from the server {other:?}, and the table mirrors {own:?}, whose keys and positions are its own; \
+                 give each a table, as {{topic}} in the path does"
+            ))
+        }
+        Body::Truncate if keying.merged => Err(format!(
+            "it truncates only {}, which is one of several tables that are merged here; delete that one's older rows with another engine",
+            route.full_name().unwrap_or_default()
+        )),
         Body::Truncate => Ok((Action::Truncate, None)),
         Body::Document(payload) => read_document(change, payload, table),
         _ => read_row(change, table, spellings),
@@ -69,6 +83,13 @@ fn read_document(change: &Change, payload: &[u8], table: &Destination) -> Result
         Operation::Nothing => Action::Skip,
     };
     Ok((action, Some(mongo::key(&event.id))))
+}
+
+pub fn lost_key(name: &str) -> String {
+    format!(
+        "its message key no longer has {name:?}, so the primary key was changed or dropped, and rows may share a key; \
+         mirror to a new table, or name the old key with --key if that is still unique"
+    )
 }
 
 fn no_key(text: &[u8], verb: Option<Verb>) -> String {
@@ -108,13 +129,13 @@ fn read_row(
     if names.is_empty() {
         return Err(no_key(text, verb));
     }
-    let mut values = |text, shape| match options.cdc {
-        Cdc::Debezium => spellings.read(text, shape),
+    let mut values = |text, shapes| match options.cdc {
+        Cdc::Debezium => spellings.read(text, shapes),
         Cdc::Off => Values::as_they_are(text),
     };
-    let mut row = values(text, change.shape.as_deref())?;
+    let mut row = values(text, [change.shape.as_deref(), None])?;
     let in_message =
-        change.key_fields.as_ref().map(|(fields, shape)| values(fields, shape.as_deref().or(change.shape.as_deref())));
+        change.key_fields.as_ref().map(|(fields, shape)| values(fields, [change.shape.as_deref(), shape.as_deref()]));
     let in_message = in_message.and_then(Result::ok);
     let is_document = *names == [mongo::ID];
     let is_named = |field: &str| names.iter().any(|name| name == field || fold_name(name) == fold_name(field));
@@ -167,7 +188,10 @@ fn read_row(
         }
     }
     let text = || row.rewritten().unwrap_or_else(keep);
+    let is_lacking = |name: &&String| in_message.as_ref().map_or(verb.is_some(), |fields| fields.get(name).is_none());
+    let lacking = names.iter().find(is_lacking).filter(|_| table.expects_key(change));
     let action = match (verb, &row.fault) {
+        _ if let Some(name) = lacking => Action::Refuse(lost_key(name)),
         (None, _) => Action::Delete,
         (_, Some(fault)) => Action::Refuse(fault.clone()),
         (Some(_), _) if row.missing.is_empty() => Action::Put(text()),

@@ -2,6 +2,7 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use chrono::{DateTime, SecondsFormat};
 use num_bigint::BigInt;
 
 use crate::decode::json::{integer, items, member, members, quote, string};
@@ -13,6 +14,9 @@ const MAX_DECIMAL_BYTES: usize = 64 << 10;
 const MAX_SCALE: u32 = 131_072;
 /// More are written as an exponent, so that a short event cannot fill the memory.
 const MAX_ZEROS: usize = 100;
+/// Days that stand for an infinite date, as streamed and as in a snapshot.
+const INFINITE_DAYS: [i64; 2] = [-2_147_472_692, -622_191_234];
+const MINUS_INFINITE_DAYS: [i64; 2] = [-2_147_472_691, -625_821_272];
 /// From here on, a number stands for an infinite time.
 const INFINITE: u64 = 9_223_372_036_825_200_000;
 
@@ -29,9 +33,15 @@ pub enum Logical {
     /// The column is another engine's decimal, whose scale need not be the database's.
     UnscaledDecimal,
     Date,
+    /// As `Date`, but no schema block says that a number counts days.
+    DeclaredDate,
     /// `None` leaves a number to `--time-unit`.
     Timestamp(Option<TimeUnit>),
     Time(TimeUnit),
+    /// Base64 of little-endian bytes, for this many bits.
+    Bits(u32),
+    /// A `BIGINT UNSIGNED`, which wraps to a negative number.
+    Unsigned,
 }
 
 /// A connector's `decimal.handling.mode`.
@@ -59,6 +69,7 @@ impl Logical {
         match kind {
             Type::Decimal { scale, .. } => Self::DeclaredDecimal(*scale, mode),
             Type::Timestamp | Type::TimestampNtz => Self::Timestamp(None),
+            Type::Date => Self::DeclaredDate,
             Type::Array(element) => Self::declared(&element.kind, mode),
             _ => Self::Unknown,
         }
@@ -94,6 +105,9 @@ impl Logical {
                 return Err("is a decimal without its scale; give the database's type with --schema".to_owned());
             }
             (Self::Date, _) => date(value),
+            (Self::DeclaredDate, _) => infinite_date(value).map(day),
+            (Self::Bits(length), _) => string(value).and_then(|base64| big_endian(&base64, length)),
+            (Self::Unsigned, _) => return Ok(integer(value).map(|wrapped| (wrapped as u64).to_string().into_bytes())),
             (Self::Timestamp(unit), _) => timestamp(value, unit),
             (Self::Time(unit), _) => integer(value).and_then(|number| micros(number, unit)).map(time_of_day),
             (Self::Unknown | Self::UnscaledDecimal, _) => None,
@@ -112,12 +126,12 @@ impl Logical {
     }
 }
 
-fn variable_decimal(value: &[u8]) -> Option<String> {
+pub fn variable_decimal(value: &[u8]) -> Option<String> {
     let fields = members(value).ok().filter(|fields| fields.len() == 2)?;
     decimal(&string(member(&fields, "value")?)?, integer(member(&fields, "scale")?)?.try_into().ok()?)
 }
 
-fn decimal(base64: &str, scale: i32) -> Option<String> {
+pub fn decimal(base64: &str, scale: i32) -> Option<String> {
     let bytes = STANDARD.decode(base64).ok().filter(|bytes| (1..=MAX_DECIMAL_BYTES).contains(&bytes.len()))?;
     let places = Some(scale.unsigned_abs()).filter(|places| *places <= MAX_SCALE)? as usize;
     let number = BigInt::from_signed_bytes_be(&bytes).to_string();
@@ -140,14 +154,34 @@ fn micros(number: i64, unit: TimeUnit) -> Option<i64> {
     }
 }
 
+fn big_endian(base64: &str, bits: u32) -> Option<String> {
+    let mut bytes = STANDARD.decode(base64).ok()?;
+    // High bytes that are zero may be left out. A type of no fixed length has a huge one.
+    bytes.resize(bytes.len().max(Some(bits.div_ceil(8) as usize).filter(|length| *length <= 256).unwrap_or(0)), 0);
+    bytes.reverse();
+    Some(STANDARD.encode(bytes))
+}
+
+fn day(days: i64) -> String {
+    Timestamp(days * DAY_MICROS).to_string().split('T').next().unwrap_or_default().to_owned()
+}
+
+fn infinite_date(value: &[u8]) -> Option<i64> {
+    let is_one_of = |numbers: [i64; 2]| integer(value).is_some_and(|days| numbers.contains(&days));
+    match value {
+        _ if value == b"\"infinity\"" || is_one_of(INFINITE_DAYS) => Some(*DAYS.end()),
+        _ if value == b"\"-infinity\"" || is_one_of(MINUS_INFINITE_DAYS) => Some(*DAYS.start()),
+        _ => None,
+    }
+}
+
+/// A number that is out of range gets its unit, so that it is not read in another.
 fn date(value: &[u8]) -> Option<String> {
-    let days = match string(value).as_deref() {
-        Some("infinity") => *DAYS.end(),
-        Some("-infinity") => *DAYS.start(),
-        Some(text) => return text.strip_suffix('Z').map(str::to_owned),
-        None => integer(value).filter(|days| DAYS.contains(days))?,
-    };
-    Timestamp(days * DAY_MICROS).to_string().split('T').next().map(str::to_owned)
+    match (infinite_date(value).or(integer(value)), string(value)) {
+        (Some(days), _) if DAYS.contains(&days) => Some(day(days)),
+        (Some(days), _) => Some(format!("{days} days since 1970")),
+        (None, text) => text?.strip_suffix('Z').map(str::to_owned),
+    }
 }
 
 fn timestamp(value: &[u8], unit: Option<TimeUnit>) -> Option<String> {
@@ -157,7 +191,13 @@ fn timestamp(value: &[u8], unit: Option<TimeUnit>) -> Option<String> {
         (_, Some(number)) if number.unsigned_abs() >= INFINITE => {
             *if number > 0 { MICROS.end() } else { MICROS.start() }
         }
-        (_, number) => micros(number?, unit?).filter(|micros| MICROS.contains(micros))?,
+        (_, Some(nanos)) if unit == Some(TimeUnit::Nanos) && nanos % 1000 != 0 => {
+            return Some(DateTime::from_timestamp_nanos(nanos).to_rfc3339_opts(SecondsFormat::Nanos, true));
+        }
+        (_, number) => match micros(number?, unit?).filter(|micros| MICROS.contains(micros)) {
+            Some(micros) => micros,
+            None => return Some(format!("{} {} since 1970", number?, unit?.name())),
+        },
     };
     Some(Timestamp(micros).to_string())
 }
@@ -187,7 +227,13 @@ mod tests {
             (Logical::Unknown, r#"{"scale":2000000000,"value":"AQ=="}"#, r#"{"scale":2000000000,"value":"AQ=="}"#),
             (Logical::Unknown, r#"{"scale":131072,"value":"/w=="}"#, r#""-1e-131072""#),
             (Logical::Date, "-1", r#""1969-12-31""#),
-            (Logical::Timestamp(Some(TimeUnit::Nanos)), "-1", r#""1969-12-31T23:59:59.999999Z""#),
+            (Logical::Timestamp(Some(TimeUnit::Nanos)), "-1", r#""1969-12-31T23:59:59.999999999Z""#),
+            (Logical::Timestamp(Some(TimeUnit::Millis)), "253402300800000", r#""253402300800000 ms since 1970""#),
+            (Logical::Date, "20240325", r#""20240325 days since 1970""#),
+            (Logical::DeclaredDate, "20240325", "20240325"),
+            (Logical::DeclaredDate, "-2147472691", r#""0001-01-01""#),
+            (Logical::Bits(24), r#""NBI=""#, r#""ABI0""#),
+            (Logical::Unsigned, "[-1,7]", "[18446744073709551615,7]"),
             (Logical::Timestamp(Some(TimeUnit::Millis)), "9223372036825200000", r#""9999-12-31T23:59:59.999999Z""#),
             (Logical::Timestamp(None), "-9223372036854775808", r#""0001-01-01T00:00:00Z""#),
             (Logical::Time(TimeUnit::Micros), "-90061500000", r#""-25:01:01.5""#),

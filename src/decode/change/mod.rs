@@ -13,6 +13,8 @@ mod letter;
 mod logical;
 mod mongo;
 mod parser;
+mod position;
+mod rescued;
 mod rows;
 mod steps;
 mod toast;
@@ -32,12 +34,14 @@ pub use self::steps::{Destination, Steps};
 use super::json::{member, members};
 use super::rules::Subject;
 use super::{Cdc, Expression, Options};
-use crate::record::{Batch, Message, Order, Rank, Style, Timestamp, Wrapping};
+use crate::record::{Batch, Logged, Message, Order, Rank, Style, Wrapping};
 
 /// The names by which a change finds its table.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Route {
     pub topic: Option<String>,
+    /// The connector's own name for the database server.
+    pub server: Option<String>,
     pub db: Option<String>,
     pub schema: Option<String>,
     pub table: Option<String>,
@@ -51,6 +55,7 @@ impl Route {
             rest.and_then(|rest| rest.split_once('.')).map_or((None, rest), |(db, table)| (Some(db), Some(table)));
         Self {
             topic: topic.map(str::to_owned),
+            server: None,
             db: db.map(str::to_owned),
             schema: None,
             table: table.map(str::to_owned),
@@ -73,8 +78,10 @@ pub struct Change {
     /// The arrival is the pipeline's to set, if the order is kept.
     pub rank: Rank,
     pub order: Order,
-    /// When the database made it.
-    pub happened: Option<Timestamp>,
+    pub logged: Logged,
+    connector: Connector,
+    /// The position of the PostgreSQL commit before its own, or 0 if the event has that as null.
+    previous_commit: Option<i64>,
     body: Body,
     /// `None` for a tombstone, and for what did not parse.
     style: Option<Style>,
@@ -96,6 +103,14 @@ enum Body {
     Truncate,
     /// A MongoDB event's payload.
     Document(Bytes),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Connector {
+    Postgres,
+    Other,
+    /// The event does not say.
+    Unknown,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -130,6 +145,15 @@ impl Change {
     /// Whether it says which database table it is from.
     pub fn is_event(&self) -> bool {
         matches!(self.style, Some(Style::Enveloped | Style::Flattened | Style::Documents))
+    }
+
+    /// The verb of a streamed event that may be PostgreSQL's, and has no old row that Debezium could fill it from.
+    fn verb_without_before(&self) -> Option<Verb> {
+        let is_streamed = self.is_event() && self.connector != Connector::Other && !self.rank.is_snapshot;
+        match self.body {
+            Body::Row(_, verb) if is_streamed => Some(verb),
+            _ => None,
+        }
     }
 
     pub fn refuse(&mut self, why: String) {

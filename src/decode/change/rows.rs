@@ -12,11 +12,11 @@ use foldhash::HashSet;
 use super::fold::{Fold, Known, Lookup};
 use super::mongo;
 use super::steps::{Action, Steps, is_rank_column};
-use crate::decode::json::{Certainty, Extras, Refusal, Rows};
+use crate::decode::json::{Certainty, Extras, Refusal, Rows, members};
 use crate::decode::{BATCH_CELLS, Target, source_json};
 use crate::record::{
     ARRIVAL, Column, Format, Keying, Letter, OVERLAP, POSITION, Partition, Rank, SNAPSHOT, Style, Type, UTC, Upsert,
-    arrow_fields,
+    arrow_fields, fold_name,
 };
 
 const BATCH_ROWS: usize = 8192;
@@ -37,6 +37,8 @@ pub struct Folded {
     pub letters: Vec<(usize, Letter)>,
     pub rescued: usize,
     pub ignored: BTreeSet<String>,
+    /// What the user is to be warned of.
+    pub notices: Vec<String>,
     /// The changes that were applied, or found to be out of date.
     pub applied: usize,
     pub outdated: usize,
@@ -78,13 +80,28 @@ impl Steps {
             }
             let decoded = self.decode(&rows, &mut target)?;
             if decoded.refused.is_empty() {
-                return self.finish(fold, decoded, target).map(|folded| Outcome::Folded(Box::new(folded)));
+                return self.finish(fold, decoded, target, known).map(|folded| Outcome::Folded(Box::new(folded)));
             }
             for (index, why) in decoded.refused.into_iter().chain(self.decode(&fold.trials, &mut target)?.refused) {
                 doubted.extend(self.steps[index].key);
                 self.steps[index].action = Action::Refuse(why);
             }
         }
+    }
+
+    /// Whether a row has the values of a change's `before`, as the table's columns would hold them.
+    pub(super) fn was_before(&self, index: usize, row: &Bytes) -> bool {
+        let compare = || {
+            let before = self.before(index)?;
+            let decoded =
+                self.decode(&[(index, before.clone()), (index, row.clone())], &mut self.target.clone()).ok()?;
+            let both = decoded.batches.first().filter(|both| both.num_rows() == 2)?;
+            let sent: HashSet<_> = members(&before).ok()?.iter().map(|member| fold_name(&member.name)).collect();
+            let is_sent = |name: &String| sent.contains(&fold_name(name)) && self.table.options.keeps_as_sent(name);
+            let mut columns = both.schema_ref().fields().iter().zip(both.columns());
+            Some(columns.all(|(field, values)| !is_sent(field.name()) || *values.slice(0, 1) == *values.slice(1, 1)))
+        };
+        compare().unwrap_or(false)
     }
 
     fn append_all(&self) -> Fold {
@@ -156,7 +173,7 @@ impl Steps {
         Ok(Ok(decoded))
     }
 
-    fn finish(&self, fold: Fold, decoded: Decoded, mut target: Target) -> Result<Folded> {
+    fn finish(&self, fold: Fold, decoded: Decoded, mut target: Target, known: &Known) -> Result<Folded> {
         let Fold { rows, refused, mut upsert, is_overtaken, outdated, .. } = fold;
         if rows.is_empty() && self.table.columns.is_empty() {
             target.survey_records(self.steps.iter().filter_map(|step| Some(&step.action.row()?[..])));
@@ -175,7 +192,15 @@ impl Steps {
             (index, self.changes[index].letter(rank, why, &self.table.options))
         };
         let skipped = self.steps[..self.given].iter().filter(|step| matches!(step.action, Action::Skip)).count();
+        let restarts = upsert.timeline.ended.iter().skip(known.timeline.ended.len());
+        let restarts = restarts.filter_map(|(head, _)| head.logged.time).map(|time| {
+            format!(
+                "the database's log has started over, as after a failover or a restore, so the changes made after {time} \
+                 now rank above all earlier ones; if the database has lost rows or changes, snapshot it into a new table"
+            )
+        });
         Ok(Folded {
+            notices: restarts.chain(self.notice.clone()).collect(),
             upsert,
             columns,
             partitions: target.partitions,

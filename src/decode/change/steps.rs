@@ -1,5 +1,6 @@
 //! One table's changes, each as a step that the fold can take: a key, and what to do with it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
@@ -11,10 +12,12 @@ use super::keying::keying;
 use super::keys::{abandoned_key, read};
 use super::mongo;
 use super::values::Spellings;
-use super::{Change, Verb};
+use super::{Body, Change, Verb};
 use crate::decode::json::{self, Certainty, Extras, Refusal, Rows};
-use crate::decode::{Cdc, Options, SchemaChanges, Target};
-use crate::record::{Column, Format, KeyHash, Keying, Order, Partition, RANK_COLUMNS, Style, Type, fold_name};
+use crate::decode::{Cdc, Options, SchemaChanges, Target, time};
+use crate::record::{
+    Column, Format, KeyHash, Keying, Order, Partition, RANK_COLUMNS, Rank, Style, TimeUnit, Type, fold_name, fold_names,
+};
 
 /// A table, as far as decoding is concerned.
 #[derive(Clone)]
@@ -57,15 +60,32 @@ pub struct Steps {
     /// How many of the changes came from messages. The rest follow from those.
     pub(super) given: usize,
     pub keys: Vec<KeyHash>,
+    /// What the user is to be warned of about the events' values.
+    pub(super) notice: Option<String>,
+}
+
+impl Destination {
+    /// Whether the change's message should have the table's key. Only a transport with topics has keys.
+    pub(super) fn expects_key(&self, change: &Change) -> bool {
+        self.keying.sent
+            && change.route.topic.is_some()
+            && fold_names(&self.options.key) != fold_names(&self.keying.key)
+    }
+
+    fn spellings(&self) -> Spellings<'_> {
+        let (options, columns) = (&self.options, self.columns.iter());
+        let declared = columns.clone().filter(|_| self.is_ours).chain(&options.schema).collect();
+        Spellings::new(columns.chain(&options.schema).collect(), declared, options.decimals)
+    }
 }
 
 impl Steps {
     pub fn new(mut changes: Vec<Change>, mut table: Destination) -> Result<Self> {
         // This writer's clock may be behind the last one's.
-        let first = changes.iter().filter(|change| change.order == Order::Kept).map(|change| change.rank.arrival).min();
-        if let Some((first, latest)) = first.zip(table.latest_arrival).filter(|(first, latest)| first <= latest) {
-            let ordered = changes.iter_mut().filter(|change| change.order == Order::Kept);
-            ordered.for_each(|change| change.rank.arrival = latest.saturating_add(1 + change.rank.arrival - first));
+        let mut last = table.latest_arrival.unwrap_or(i64::MIN);
+        for change in changes.iter_mut().filter(|change| change.order == Order::Kept) {
+            last = Rank::writer_arrival(change.rank.arrival.max(last.saturating_add(1)));
+            change.rank.arrival = last;
         }
         if table.options.is_keyed() {
             table.keying = keying(&changes, &table);
@@ -76,20 +96,28 @@ impl Steps {
                 "--transform sets {name:?}, which is in the key, so later changes would not find their rows; set another column"
             );
         }
+        if let Some(name) = table.keying.key.iter().find(|name| table.options.drop.touches(name)) {
+            bail!(
+                "--drop takes out {name:?}, which is in the key and so must be stored; leave it in, or name other columns with --key"
+            );
+        }
+        let has_own_key = !table.options.key.is_empty() && (!table.shares_options || table.options.has_own_key);
+        ensure!(
+            table.keying.style != Some(Style::Documents) || !has_own_key || table.options.key == [mongo::ID],
+            "MongoDB's deletes and partial updates name their documents only by _id; leave out --key"
+        );
         let given = changes.len();
         if !table.options.key.is_empty() {
             changes.extend(
                 changes.iter().filter_map(|change| abandoned_key(change, &table.keying.key)).collect::<Vec<_>>(),
             );
         }
-        let (options, columns) = (&table.options, table.columns.iter());
-        let declared = columns.clone().filter(|_| table.is_ours).chain(&options.schema).collect();
-        let mut spellings = Spellings::new(columns.chain(&options.schema).collect(), declared, options.decimals);
+        let mut spellings = table.spellings();
         let (actions, keys): (Vec<_>, Vec<_>) =
             changes.iter().map(|change| read(change, &table, &mut spellings)).unzip();
         let steps: Vec<_> = actions.into_iter().map(|action| Step { action, key: None }).collect();
-        let target = target(&changes, &steps, &table)?;
-        let mut this = Self { changes, steps, table, target, given, keys: Vec::new() };
+        let (target, notice) = (target(&changes, &steps, &keys, &table)?, spellings.notice());
+        let mut this = Self { changes, steps, table, target, given, keys: Vec::new(), notice };
         this.hash(&keys)?;
         this.steps[given..].iter_mut().filter(|step| step.key.is_none()).for_each(|step| step.action = Action::Skip);
         Ok(this)
@@ -97,6 +125,14 @@ impl Steps {
 
     pub fn key(&self) -> &[String] {
         &self.table.keying.key
+    }
+
+    /// A change's old row, spelled as its new one is.
+    pub(super) fn before(&self, index: usize) -> Option<Bytes> {
+        let change = &self.changes[index];
+        let (Body::Delete(Some(before)) | Body::Replace(_, before)) = &change.body else { return None };
+        let values = self.table.spellings().read(before, [change.shape.as_deref(), None]).ok()?;
+        Some(values.rewritten().unwrap_or_else(|| before.clone()))
     }
 
     /// Decodes the keys as their columns will hold them, so that `"1"` and `1` are one key.
@@ -110,10 +146,23 @@ impl Steps {
             self.target.settle();
         }
         let target = self.target.of_key(names)?;
+        let is_time = |column: &&Column| matches!(column.kind, Type::Timestamp | Type::TimestampNtz);
+        let times: Vec<_> = target.columns.iter().filter(is_time).map(|column| fold_name(&column.name)).collect();
         let (mut rows, mut decoded) = (Rows::new(&target, Certainty::Surveyed, keys.len()), Vec::new());
         for (index, key) in keys.iter().enumerate().filter_map(|(index, key)| Some((index, key.as_ref()?))) {
             rows.take_cells();
-            match rows.push_json(key, &self.extras(index, Extras::default())) {
+            let extras = self.extras(index, Extras::default());
+            let is_cut = |name: &String| times.contains(&fold_name(name));
+            if !times.is_empty()
+                && let Some(name) = finer_than_micros(key, extras.time_unit).into_iter().find(is_cut)
+            {
+                self.steps[index].action = Action::Refuse(format!(
+                    "its key {name:?} is finer than a microsecond, so a timestamp column would take two keys for one; \
+                     mirror to a new table with that column as a string in --schema"
+                ));
+                continue;
+            }
+            match rows.push_json(key, &extras) {
                 Err(Refusal::Bad(why)) => {
                     let cause = why.split("; ").next().unwrap_or_default().replace(
                         "missing or null, but the column is NOT NULL",
@@ -155,8 +204,18 @@ pub(super) fn is_rank_column(column: &Column) -> bool {
     RANK_COLUMNS.contains(&column.name.as_str())
 }
 
+/// The fields of a key that would lose digits as timestamps.
+fn finer_than_micros(key: &[u8], unit: TimeUnit) -> Vec<String> {
+    let is_finer = |value: &[u8]| match json::integer(value) {
+        Some(number) => unit == TimeUnit::Nanos && number % 1000 != 0,
+        None => json::string(value).is_some_and(|text| time::is_finer_than_micros(text.as_bytes())),
+    };
+    let fields = json::members(key).unwrap_or_default().into_iter();
+    fields.filter(|field| is_finer(field.value)).map(|field| field.name.into_owned()).collect()
+}
+
 /// The columns to decode into, with what schema blocks say of their types.
-fn target(changes: &[Change], steps: &[Step], table: &Destination) -> Result<Target> {
+fn target(changes: &[Change], steps: &[Step], keys: &[Option<Bytes>], table: &Destination) -> Result<Target> {
     let (mut options, mut partitions) = (Options::clone(&table.options), table.partitions.clone());
     let columns: Vec<_> =
         table.columns.iter().filter(|column| !options.is_keyed() || !is_rank_column(column)).cloned().collect();
@@ -178,7 +237,9 @@ fn target(changes: &[Change], steps: &[Step], table: &Destination) -> Result<Tar
         });
     }
 
-    let mut suggested = Vec::new();
+    let new_keys = keys.iter().flatten().filter(|key| columns.is_empty() && key.contains(&b'.'));
+    let fine_times: BTreeSet<_> = new_keys.flat_map(|key| finer_than_micros(key, TimeUnit::Micros)).collect();
+    let mut suggested: Vec<_> = fine_times.into_iter().map(|name| Column::new(name, Type::String)).collect();
     if table.keying.style == Some(Style::Documents) {
         ensure!(
             columns.is_empty()

@@ -20,6 +20,9 @@ pub struct Spellings<'a> {
     declared: Vec<&'a Column>,
     mode: Option<Decimals>,
     found: HashMap<String, (Option<&'a Type>, Logical)>,
+    /// Of the fields that allow nulls and have a default: whether one has had that value, and one a null.
+    has_default: bool,
+    has_kept_null: bool,
 }
 
 pub struct Values<'t> {
@@ -77,10 +80,10 @@ impl<'t> Values<'t> {
 
 impl<'a> Spellings<'a> {
     pub fn new(columns: Vec<&'a Column>, declared: Vec<&'a Column>, mode: Option<Decimals>) -> Self {
-        Self { columns, declared, mode, found: HashMap::default() }
+        Self { columns, declared, mode, found: HashMap::default(), has_default: false, has_kept_null: false }
     }
 
-    fn logical(&mut self, name: &str, shape: Option<&Shape>) -> Logical {
+    fn logical(&mut self, name: &str, shapes: [Option<&Shape>; 2]) -> Logical {
         let (kind, declared) = self.found.get(name).copied().unwrap_or_else(|| {
             let folded = fold_name(name);
             let find = |columns: &[&'a Column]| {
@@ -98,13 +101,23 @@ impl<'a> Spellings<'a> {
             }
             found
         });
-        match shape.and_then(|shape| shape.logical.get(name)) {
+        match shapes.into_iter().flatten().find_map(|shape| shape.logical.get(name)) {
             Some(logical) => kind.map_or(*logical, |kind| logical.for_column(kind)),
             None => declared,
         }
     }
 
-    pub fn read<'t>(&mut self, text: &'t [u8], shape: Option<&Shape>) -> Result<Values<'t>, String> {
+    /// A warning, if the converter may have put defaults in place of nulls.
+    pub fn notice(&self) -> Option<String> {
+        (self.has_default && !self.has_kept_null).then(|| {
+            "a column that allows nulls has its default value, which Kafka Connect's JSON converter also writes in place of \
+             a null; make sure that the converter has replace.null.with.default=false"
+                .to_owned()
+        })
+    }
+
+    /// The first of the `shapes` that has a field gives its type.
+    pub fn read<'t>(&mut self, text: &'t [u8], shapes: [Option<&Shape>; 2]) -> Result<Values<'t>, String> {
         let found = members(text)?;
         let mut values =
             Values { members: Vec::with_capacity(found.len()), missing: Vec::new(), fault: None, is_rewritten: false };
@@ -114,7 +127,11 @@ impl<'a> Spellings<'a> {
                 values.is_rewritten = true;
                 continue;
             }
-            let logical = self.logical(&member.name, shape);
+            let logical = self.logical(&member.name, shapes);
+            if let Some(default) = shapes[0].and_then(|shape| shape.defaults.get(&*member.name)) {
+                self.has_default |= member.value == default.as_bytes();
+                self.has_kept_null |= member.value == b"null";
+            }
             if let Logical::DeclaredDecimal(scale, None) = logical
                 && let Some((_, known)) = self.found.get_mut(&*member.name)
             {

@@ -11,7 +11,7 @@ use crate::decode::change::Folded;
 use crate::pipeline::flush::halt;
 use crate::pipeline::lane::{Lane, Role};
 use crate::pipeline::redrive::FENCE;
-use crate::record::{Identity, MessageId, Positions};
+use crate::record::{Head, Identity, MessageId, Positions, Standing};
 use crate::source::Delivery;
 use crate::table::{Definition, DeletionVectors, Keys, Outcome, Proposal, Split, Stale, Suspects, Writer};
 
@@ -147,8 +147,8 @@ impl Lane {
 
     /// `None` once it is committed.
     async fn commit(&mut self, prepared: &mut Prepared, cover: &Cover, shared: &Shared<'_>) -> Result<Option<Stale>> {
-        let Prepared { folded, keys, standings, floor, .. } = prepared;
-        let (key, limits) = (&folded.keying.key, self.config.memory.writer(self.config.flush));
+        let Prepared { folded, keys, standings, timeline, floors, read, .. } = prepared;
+        let (key, limits) = (&folded.keying.key.clone(), self.config.memory.writer(self.config.flush));
         let mut base = self.propose(folded, cover, shared).await?;
         loop {
             let mut proposal = base.clone();
@@ -166,10 +166,19 @@ impl Lane {
             // The old ones may have moved, so the masks are made again.
             self.keys.sync(&self.table, key).await?;
             let now = self.keys.standings(keys).await?;
-            let is_unchanged = now.iter().zip(&*standings).all(|(now, then)| now.agrees_with(then));
-            if !is_unchanged || Keys::floor(&self.table) != *floor || folded.upsert.truncated.is_some() {
+            // Another engine's update keeps a row's rank, so only its place shows that the values are the ones read.
+            let agrees = |(now, then): (&Standing, &Standing)| {
+                now.agrees_with(then) && (now.row == then.row || then.row.is_none_or(|row| !read.contains(&row)))
+            };
+            let (theirs, ours) = (self.keys.timeline(), &mut folded.upsert.timeline);
+            let is_unchanged = now.iter().zip(&*standings).all(agrees)
+                && self.keys.floors(&self.table) == *floors
+                && theirs.has_epochs_of(timeline)
+                && ours.has_epochs_of(timeline);
+            if !is_unchanged || folded.upsert.truncated.is_some() {
                 return Ok(Some(Stale::Files));
             }
+            ours.head = ours.head.into_iter().chain(theirs.head).reduce(Head::reaching);
             *standings = now;
         }
         if !folded.letters.is_empty() || shared.delivery == Delivery::Letters {

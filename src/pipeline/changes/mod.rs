@@ -185,7 +185,10 @@ impl Lane {
     async fn finish(&mut self, ending: &Ending, shared: &Shared<'_>) -> Vec<MessageId> {
         let Ending::Committed(share) = ending else { return Vec::new() };
         self.warn_of_ignored(share.folded.ignored.clone());
-        let happened = share.members.iter().rev().find_map(|member| shared.collected.changes[*member].happened);
+        for notice in &share.folded.notices {
+            self.warn(format!("{}: {notice}", self.table.name()));
+        }
+        let happened = share.members.iter().rev().find_map(|member| shared.collected.changes[*member].logged.time);
         self.report(shared.meter, share.folded.applied as u64, happened);
         if self.role == Role::Routed {
             self.table.checkpoint_if_due().await;

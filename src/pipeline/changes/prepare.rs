@@ -3,15 +3,16 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
+use foldhash::HashSet;
 use serde_json::Value;
 
 use super::Shared;
 use crate::decode::change::{Folded, Known, Lookup, Outcome, Steps};
 use crate::lookup::Documents;
 use crate::pipeline::lane::{Lane, Role};
-use crate::record::{Identity, KeyHash, Rank, Standing};
+use crate::record::{Floors, Identity, KeyHash, Place, Standing, Timeline};
 use crate::source::Delivery;
-use crate::table::{Keys, Suspects};
+use crate::table::Suspects;
 
 pub struct Prepared {
     /// The flush's changes that are the table's, and that it did not have.
@@ -21,7 +22,10 @@ pub struct Prepared {
     /// What the fold rested on.
     pub keys: Vec<KeyHash>,
     pub standings: Vec<Standing>,
-    pub floor: Option<Rank>,
+    pub timeline: Timeline,
+    pub floors: Floors,
+    /// The stored rows whose values it read.
+    pub read: HashSet<Place>,
 }
 
 impl Shared<'_> {
@@ -58,16 +62,21 @@ impl Lane {
             world.compute(move || Steps::new(changes, destination)).await.with_context(|| self.refusal())?;
 
         let mut known = Known {
-            floor: Keys::floor(&self.table),
             forgotten_before: self.keys.forgotten_before(),
             documents: shared.documents.map(|_| Default::default()),
             ..Known::default()
         };
-        if !steps.key().is_empty() {
+        if steps.key().is_empty() {
+            self.keys.follow_timeline(&self.table).await?;
+        } else {
             self.keys.sync(&self.table, steps.key()).await?;
+        }
+        (known.timeline, known.floors) = (self.keys.timeline().clone(), self.keys.floors(&self.table));
+        if !steps.key().is_empty() {
             known.standings = self.keys.standings(&steps.keys).await?;
-            known.vacated = self.keys.vacated(&steps.partial_positions()).await?;
-            let (places, columns) = steps.lacking(&known);
+            known.vacated = self.keys.vacated(&steps.wanted_positions(&known)).await?;
+            known.inherited = self.keys.marked(&steps.wanted_markers(&known)).await?;
+            let (places, columns) = steps.wanted_rows(&known);
             known.rows = self.keys.fetch(&self.table, &places, &columns).await?;
         }
         loop {
@@ -87,7 +96,9 @@ impl Lane {
                         folded: *folded,
                         keys,
                         standings: known.standings,
-                        floor: known.floor,
+                        timeline: known.timeline,
+                        floors: known.floors,
+                        read: known.rows.into_keys().collect(),
                     });
                 }
             }

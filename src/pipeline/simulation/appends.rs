@@ -63,7 +63,8 @@ pub async fn simulate(cloud: &Cloud) {
     let pick = |count: u64| world.random() % count;
     let partition_by: Vec<_> =
         (pick(3) == 0).then(|| Partition { column: "shard".to_owned(), derivation: None }).into_iter().collect();
-    let is_routed = pick(4) == 0;
+    let (is_routed, is_selecting) = (pick(4) == 0, pick(3) == 0);
+    let has_topics = is_routed || is_selecting;
     if !is_routed && pick(2) == 0 {
         create_foreign_table(cloud, &partition_by).await;
     }
@@ -78,18 +79,23 @@ pub async fn simulate(cloud: &Cloud) {
         upkeep: upkeep(world),
         decode: Options {
             schema: vec![Column::new("id", Type::Long), Column::new("shard", Type::Long)],
-            envelope: is_routed.then_some(Envelope::Keyed),
+            envelope: has_topics.then_some(Envelope::Keyed),
             ..Options::default()
         },
         address: if is_routed { "{topic}" } else { "table" },
         deletion_vectors: None,
+        exclude: is_selecting.then_some("t2"),
     };
 
-    let (sources, mut processes) = (1 + pick(3), Vec::new());
+    let (sources, mut processes, mut wanted) = (1 + pick(3), Vec::new(), Vec::new());
     for source in 0..sources {
         let mut messages = messages(source, world);
-        for message in messages.iter_mut().filter(|_| is_routed) {
-            *message = json!({"topic": format!("t{}", pick(3)), "value": message}).to_string();
+        for (id, message) in (source * MESSAGES_A_SOURCE..).zip(&mut messages) {
+            let topic = format!("t{}", pick(3));
+            wanted.extend((!is_selecting || topic != "t2").then_some(id));
+            if has_topics {
+                *message = json!({"topic": topic, "value": message}).to_string();
+            }
         }
         let job = match pick(4) {
             3 => Job::Pipe(Arc::new(messages)),
@@ -104,5 +110,5 @@ pub async fn simulate(cloud: &Cloud) {
     run_over_a_week(cloud, processes).await;
 
     let landed = landed(cloud, if is_routed { &["t0", "t1", "t2"] } else { &[""] }).await;
-    assert_eq!(landed, (0..sources * MESSAGES_A_SOURCE).collect::<Vec<_>>(), "each message must land exactly once");
+    assert_eq!(landed, wanted, "each message must land exactly once");
 }

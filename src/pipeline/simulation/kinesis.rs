@@ -97,7 +97,7 @@ impl<'a> Producer<'a> {
             rows.iter().flat_map(|rows| rows["id"].as_primitive::<Int64Type>().values()).map(|id| *id as u64).collect();
         let mut expected: Vec<_> = expected.collect();
         [&mut ids, &mut expected].into_iter().for_each(|ids| ids.sort_by_key(|id| id % 8));
-        assert_eq!(ids, expected);
+        assert_eq!(ids, expected, "each record must land exactly once, in its key's order");
     }
 }
 
@@ -123,8 +123,9 @@ pub async fn simulate(cloud: &Cloud) {
         };
         (0..count * copies).map(process).collect()
     };
+    let is_triggered = pick(5) == 0;
     for _ in 0..2 {
-        let running = run_all(cloud, processes(&producer, 1 + pick(2)));
+        let running = run_all(cloud, if is_triggered { Vec::new() } else { processes(&producer, 1 + pick(2)) });
         let writing = async {
             for _ in 0..5 {
                 match pick(4) {
@@ -136,6 +137,10 @@ pub async fn simulate(cloud: &Cloud) {
             }
         };
         tokio::join!(running, writing);
+        if is_triggered {
+            let function = Process { fault_rate, ..Process::plain(Job::Trigger(producer.shards.clone())) };
+            run_all(cloud, vec![function; 1 + pick(2) as usize]).await;
+        }
     }
     producer.check(0..producer.written).await;
 }

@@ -132,16 +132,30 @@ fn each_keys_order_survives_reshards_whatever_fails() {
     seeds().for_each(|seed| drop(run(seed, kinesis::simulate)));
 }
 
-#[test]
-fn rows_are_seen_to_double_when_any_one_safeguard_is_switched_off() {
-    for safeguard in [Safeguard::OwnCommit, Safeguard::MessageIds, Safeguard::PositionFence] {
-        let mut failures = (0..60).filter_map(|seed| run_without(Some(safeguard), seed, appends::simulate).err());
-        assert!(
-            failures
-                .any(|failure| failure.downcast_ref::<String>().is_some_and(|words| words.contains("exactly once"))),
-            "{safeguard:?}"
-        );
+/// Each safeguard in turn is switched off, and some seed must then land something twice.
+fn needs(safeguards: &[Safeguard], scenario: impl AsyncFn(&Cloud) + Copy) {
+    for safeguard in safeguards {
+        let mut failures = (0..200).filter_map(|seed| run_without(Some(*safeguard), seed, scenario).err());
+        let is_doubled = |words: &String| words.contains("exactly once");
+        assert!(failures.any(|failure| failure.downcast_ref().is_some_and(is_doubled)), "{safeguard:?}");
     }
+}
+
+#[test]
+fn appends_are_seen_to_double_without_any_one_safeguard() {
+    needs(&[Safeguard::OwnCommit, Safeguard::MessageIds, Safeguard::PositionFence], appends::simulate);
+}
+
+#[test]
+fn a_mirrors_letters_are_seen_to_double_without_any_one_safeguard() {
+    needs(&[Safeguard::OwnCommit, Safeguard::MessageIds, Safeguard::PositionFence], upserts::simulate);
+}
+
+/// A stream's commit also shows itself by its positions or its ids, so the own-commit check is a second guard there.
+#[test]
+fn a_streams_records_are_seen_to_double_without_their_ids_or_the_fence() {
+    needs(&[Safeguard::MessageIds, Safeguard::PositionFence], kinesis::simulate);
+    (0..20).for_each(|seed| assert!(run_without(Some(Safeguard::OwnCommit), seed, kinesis::simulate).is_ok()));
 }
 
 #[test]

@@ -11,7 +11,9 @@ use super::shards::Shards;
 use super::store::{Cloud, Connection};
 use super::stream::Stream;
 use crate::decode::{self, SchemaChanges};
-use crate::pipeline::{Cadence, Config, FlushPolicy, Intent, Memory, Period, Pipeline, Redrive, Schedule, Tables};
+use crate::pipeline::{
+    Cadence, Config, FlushPolicy, Intent, Memory, Pattern, Period, Pipeline, Redrive, Schedule, Selection, Tables,
+};
 use crate::record::{OnDataLoss, Partition, Timestamp, World};
 use crate::source::sqs::{self, Ending, Sqs};
 use crate::source::{Source, kinesis};
@@ -25,6 +27,8 @@ pub enum Job {
     Pipe(Arc<Vec<String>>),
     Queue(Arc<Mutex<Messages>>),
     Kinesis(Arc<Mutex<Shards>>, kinesis::Settings),
+    /// All that a Kinesis stream has, as a Lambda trigger gives it until an invocation succeeds.
+    Trigger(Arc<Mutex<Shards>>),
     Redrive,
 }
 
@@ -40,6 +44,8 @@ pub struct Process {
     /// The table's path, of which only the placeholders matter.
     pub address: &'static str,
     pub deletion_vectors: Option<DeletionVectors>,
+    /// A pattern for the tables that are left out.
+    pub exclude: Option<&'static str>,
 }
 
 impl Connection {
@@ -66,6 +72,7 @@ impl Process {
             decode: decode::Options::default(),
             address: "table",
             deletion_vectors: None,
+            exclude: None,
         }
     }
 
@@ -111,7 +118,10 @@ impl Process {
                 cadence: Cadence::Continuous,
             },
             upkeep: self.upkeep,
-            selection: Default::default(),
+            selection: Selection {
+                exclude: self.exclude.into_iter().map(Pattern::new).collect(),
+                ..Selection::default()
+            },
             memory: Memory(Memory::LEAST),
             max_bad_share: None,
             on_data_loss: OnDataLoss::Fail,
@@ -137,6 +147,7 @@ impl Process {
             Job::Kinesis(shards, settings) => {
                 Box::new(super::kinesis::source(shards, settings.clone(), connection).await?)
             }
+            Job::Trigger(shards) => Box::new(shards.lock().unwrap().trigger()),
             Job::Redrive => Box::new(Redrive::new(&tables, Timestamp(i64::MIN)..=Timestamp(i64::MAX))),
         };
         Pipeline::new(tables, source, Default::default(), Arc::default(), CancellationToken::new())?

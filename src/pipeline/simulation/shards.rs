@@ -13,7 +13,7 @@ use tokio::time::sleep;
 use super::store::Connection;
 use crate::record::{Timestamp, World};
 use crate::source::aws::Failure;
-use crate::source::kinesis::{Description, Fault, Record, Reply, Sequence, Service, Shard, Start};
+use crate::source::kinesis::{Description, Fault, Record, Reply, Sequence, Service, Shard, Start, Trigger};
 
 pub const RETENTION: Duration = Duration::from_secs(86_400);
 const FIVE_MINUTES: Duration = Duration::from_secs(300);
@@ -81,6 +81,13 @@ impl Shards {
         }
         parents.iter().for_each(|parent| self.shards[*parent].closed = Some(self.world.now()));
         self.shards.extend((parents.len()..3).map(|_| Stored { parents: parents.clone(), ..Stored::default() }));
+    }
+
+    /// Parents come before their children.
+    pub fn trigger(&self) -> Trigger {
+        let mut trigger = Trigger::default();
+        self.shards.iter().enumerate().for_each(|(index, shard)| trigger.add("s", &id(index), shard.records.clone()));
+        trigger
     }
 
     fn is_trimmed(&self, time: Timestamp) -> bool {

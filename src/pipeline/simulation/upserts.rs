@@ -14,6 +14,9 @@ use crate::table::DeletionVectors;
 
 const TRANSACTIONS: usize = 50;
 const KEYS: u64 = 8;
+const EXCLUDED_TABLE: u64 = 9;
+/// An `op` that makes a dead letter wherever it comes.
+const BROKEN: &str = "broken";
 
 /// The rows by table and id, and the events that made them.
 struct Database<'a> {
@@ -21,14 +24,18 @@ struct Database<'a> {
     tables: u64,
     /// Whether updates leave out the large value, and keys change.
     is_partial: bool,
+    /// Whether columns are added. If not, a value of the wrong type makes a dead letter.
+    is_growing: bool,
+    is_selecting: bool,
     rows: BTreeMap<(u64, u64), Value>,
     events: Vec<String>,
     lsn: u64,
+    millis: i64,
 }
 
 impl Database<'_> {
     fn emit(&mut self, (table, id): (u64, u64), op: &str, after: Value) {
-        let source = json!({"db": "shop", "schema": "public", "table": format!("t{table}"), "lsn": self.lsn});
+        let source = json!({"db": "shop", "schema": "public", "table": format!("t{table}"), "lsn": self.lsn, "ts_ms": self.millis});
         let message =
             |value| json!({"topic": format!("pg.public.t{table}"), "key": {"id": id}, "value": value}).to_string();
         self.events.push(message(json!({"before": null, "after": after, "source": source, "op": op})));
@@ -37,21 +44,30 @@ impl Database<'_> {
 
     fn change(&mut self) {
         let pick = |count| self.world.random() % count;
-        self.lsn += 8;
+        (self.lsn, self.millis) = (self.lsn + 8, self.millis + 1);
+        // The database is restored, and its log starts over.
+        if self.is_partial && self.lsn.is_multiple_of(2) && pick(TRANSACTIONS as u64) == 0 {
+            self.lsn = 1;
+        }
         let (table, other) = (pick(self.tables), pick(KEYS));
         let key = (table, pick(KEYS));
         let mut row = json!({"id": key.1, "shard": pick(3), "n": self.lsn, "large": self.lsn.to_string().repeat(600)});
+        if self.is_growing {
+            row[format!("added{}", self.events.len() / 8)] = self.lsn.into();
+        }
         let without_large = |row: &Value| {
             let mut sent = row.clone();
             sent["large"] = "__debezium_unavailable_value".into();
             sent
         };
-        match (pick(20), self.rows.get(&key).cloned()) {
+        match (pick(24), self.rows.get(&key).cloned()) {
             (0, _) => {
                 self.rows.retain(|(of, _), _| *of != table);
                 return self.emit(key, "t", Value::Null);
             }
-            (1, _) if !self.is_partial => {
+            (20..23, _) => return self.emit(key, BROKEN, row),
+            (23, _) if self.is_selecting => return self.emit((EXCLUDED_TABLE, key.1), "c", row),
+            (1, _) if !self.is_partial && !self.is_growing => {
                 row["n"] = "never a number".into();
                 return self.emit(key, "u", row);
             }
@@ -90,7 +106,10 @@ pub async fn simulate(cloud: &Cloud) {
     let world = &cloud.world;
     let pick = |count: u64| world.random() % count;
     let (tables, is_partial) = (1 + pick(2) * 2, pick(2) == 0);
-    let mut database = Database { world, tables, is_partial, rows: BTreeMap::new(), events: Vec::new(), lsn: 100 };
+    let (is_growing, is_selecting, (rows, events)) = (pick(2) == 0, pick(3) == 0, Default::default());
+    let millis = world.now().millis();
+    let mut database =
+        Database { world, tables, is_partial, is_growing, is_selecting, rows, events, lsn: 1000, millis };
     (0..TRANSACTIONS).for_each(|_| database.change());
 
     // A connector that restarts sends its last events again. Whole rows may come in any order too.
@@ -98,6 +117,8 @@ pub async fn simulate(cloud: &Cloud) {
     let restart = pick(events.len() as u64) as usize;
     let again = events[restart.saturating_sub(8)..restart].to_vec();
     events.splice(restart..restart, again);
+    let value = |event: &String| serde_json::from_str::<Value>(event).unwrap()["value"].to_string();
+    let (broken, others): (Vec<_>, Vec<_>) = events.iter().map(value).partition(|event| event.contains(BROKEN));
     let mut jobs = vec![events];
     if !is_partial {
         fastrand::Rng::with_seed(world.random()).shuffle(&mut jobs[0]);
@@ -112,7 +133,7 @@ pub async fn simulate(cloud: &Cloud) {
     let process = |name: String, job: Job| Process {
         name,
         job,
-        changes: SchemaChanges::Reject,
+        changes: if is_growing { SchemaChanges::Add } else { SchemaChanges::Reject },
         partition_by: partition_by.clone(),
         fault_rate,
         upkeep: upkeep(world),
@@ -124,14 +145,17 @@ pub async fn simulate(cloud: &Cloud) {
         },
         address: if tables > 1 { "{table}" } else { "table" },
         deletion_vectors,
+        exclude: is_selecting.then_some("*.t9"),
     };
     let mut processes = Vec::new();
     for (source, events) in jobs.into_iter().enumerate() {
-        let job = match pick(2) {
-            0 if !is_partial => Job::Queue(queue::Messages::new(events, false, world)),
+        let job = match pick(5) {
+            0 | 1 if !is_partial => Job::Queue(queue::Messages::new(events, false, world)),
+            2 => Job::Pipe(Arc::new(events)),
             _ => Job::Stream(Arc::new(events)),
         };
-        processes.extend((0..1 + pick(2)).map(|_| process(format!("source{source}"), job.clone())));
+        let writers = if matches!(job, Job::Pipe(_)) { 1 } else { 1 + pick(2) };
+        processes.extend((0..writers).map(|_| process(format!("source{source}"), job.clone())));
     }
     processes.extend((0..pick(3)).map(|_| process("redrive".to_owned(), Job::Redrive)));
     run_over_a_week(cloud, processes).await;
@@ -141,7 +165,7 @@ pub async fn simulate(cloud: &Cloud) {
         for batch in cloud.rows(&if tables > 1 { format!("t{table}") } else { String::new() }).await {
             for row in serde_json::Deserializer::from_slice(&json::lines(&batch).unwrap()).into_iter::<Value>() {
                 let mut row = row.unwrap();
-                row.as_object_mut().unwrap().retain(|name, _| !name.starts_with('_'));
+                row.as_object_mut().unwrap().retain(|name, value| !name.starts_with('_') && !value.is_null());
                 mirrored.push(((table, row["id"].as_u64().unwrap()), row));
             }
         }
@@ -149,8 +173,13 @@ pub async fn simulate(cloud: &Cloud) {
     mirrored.sort_by_key(|(key, _)| *key);
     assert_eq!(mirrored, Vec::from_iter(database.rows), "the mirror must equal the database");
     let letters = cloud.letters().await;
-    assert!(
-        letters.iter().all(|letter| letter.contains("never a number")),
-        "only bad rows may be dead letters: {letters:?}"
-    );
+    let count = |texts: &[String], text: &String| texts.iter().filter(|other| *other == text).count();
+    for event in &broken {
+        assert_eq!(count(&letters, event), count(&broken, event), "{event} must be a dead letter exactly once");
+    }
+    // One whose key has had a later change is outdated, and not kept.
+    for letter in letters.iter().filter(|letter| !letter.contains(BROKEN)) {
+        assert!(letter.contains("never a number"), "only bad rows may be dead letters: {letter}");
+        assert!(count(&letters, letter) <= count(&others, letter), "{letter} must be kept exactly once, or not at all");
+    }
 }

@@ -8,9 +8,9 @@ use roaring::RoaringTreemap;
 use super::entry::Kind;
 use super::fetch::UNWRITTEN;
 use super::segment::Marker;
-use super::{FLOOR, Keys};
+use super::{Keys, order};
 use crate::record::{Former, KeyHash, Rank, Standing, TableField, Upsert};
-use crate::table::{Limits, Proposal, Scan, Split, Table, Writer, mask};
+use crate::table::{Limits, NOTES, Proposal, Scan, Split, Table, Writer, mask};
 
 impl Keys {
     /// Adds all but the new rows to a commit. `standings` are those of `keys` as the table is now,
@@ -25,9 +25,11 @@ impl Keys {
     ) -> Result<()> {
         proposal.is_exclusive = true;
         let mut masked = BTreeMap::<u32, RoaringTreemap>::new();
-        if let Some((floor, order)) = upsert.truncated {
-            masked.extend(self.index.select(move |entry| floor.beats(entry.rank, order)).await?);
-            stamp_floor(proposal, floor);
+        order::stamp_timeline(proposal, &upsert.timeline);
+        if let Some((floor, kept)) = upsert.truncated {
+            let timeline = upsert.timeline.clone();
+            masked.extend(self.index.select(move |entry| floor.beats(timeline.of_stored(entry.rank), kept)).await?);
+            order::stamp_truncate(proposal, floor);
         }
         for standing in upsert.replaced.iter().map(|key| &standings[*key]) {
             for place in standing.row.iter().chain(&standing.doubles) {
@@ -71,14 +73,14 @@ impl Keys {
     /// A truncate has no key. If it comes before the table has one, every row is older than it.
     pub async fn truncate_unkeyed(table: &Table, proposal: &mut Proposal, floor: Rank) -> Result<()> {
         proposal.is_exclusive = true;
-        stamp_floor(proposal, floor);
+        order::stamp_truncate(proposal, floor);
         proposal.stamp([(TableField::Arrival, floor.arrival)]);
         let now = table.world().now().millis();
         table.log.for_each_file(|file| proposal.removes.push(file.removal(now))).await
     }
 
     async fn markers_of(&self, upsert: &Upsert, keys: &[KeyHash], standings: &[Standing]) -> Result<Vec<Marker>> {
-        let path = format!("_alluvium/deleted-{}{UNWRITTEN}", self.store.world.uuid());
+        let path = format!("{NOTES}/deleted-{}{UNWRITTEN}", self.store.world.uuid());
         let (mut unwritten, mut lines, mut markers) = (Vec::new(), 0.., Vec::new());
         for (key, rank, former) in &upsert.deleted {
             let former = match former {
@@ -103,11 +105,12 @@ impl Keys {
             rank: *rank,
             former: None,
         });
-        Ok(markers.into_iter().chain(held).collect())
+        let inherited = upsert.inherited.iter().map(|(hash, rank)| Marker {
+            hash: *hash,
+            kind: Kind::Deleted,
+            rank: *rank,
+            former: None,
+        });
+        Ok(markers.into_iter().chain(held).chain(inherited).collect())
     }
-}
-
-fn stamp_floor(proposal: &mut Proposal, floor: Rank) {
-    let values = [floor.position.unwrap_or(-1), floor.overlap.into(), floor.arrival];
-    proposal.stamp(FLOOR.into_iter().zip(values));
 }

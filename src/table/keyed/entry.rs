@@ -55,6 +55,7 @@ impl Entry {
             hash: hash(packed),
             kind: [Kind::Row, Kind::Deleted, Kind::Held, Kind::Vacated][word as usize >> 30],
             rank: Rank {
+                epoch: 0,
                 position: Some(i64::from_le_bytes(field(packed, 16))).filter(|position| *position != NO_POSITION),
                 overlap: u32::from_le_bytes(field(packed, 40)),
                 is_snapshot: word & SLOTS != 0,

@@ -171,6 +171,16 @@ impl Index {
         Ok(futures::future::try_join_all(parts.map(search)).await?.concat())
     }
 
+    pub async fn greatest_position(&self) -> Result<Option<i64>> {
+        let runs = self.runs.clone();
+        let search = move || {
+            let mut greatest = None;
+            runs.iter().try_for_each(|run| run.for_each(|entry| greatest = greatest.max(entry.rank.in_database())))?;
+            Ok(greatest.map(|(position, _)| position))
+        };
+        self.world.compute(search).await
+    }
+
     /// The rows that `is_wanted`, by slot.
     pub async fn select(
         &self,

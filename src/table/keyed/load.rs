@@ -90,6 +90,7 @@ impl Loading {
                 return;
             }
             let rank = Rank {
+                epoch: 0,
                 position: positions.filter(|values| values.is_valid(row)).map(|values| values.value(row)),
                 overlap: overlaps.filter(|values| values.is_valid(row)).map_or(0, |values| values.value(row) as u32),
                 is_snapshot: snapshots.is_some_and(|values| values.is_valid(row) && values.value(row)),

@@ -1,15 +1,15 @@
 //! Markers: what is remembered of deleted keys, and of keys with a change in the dead letters.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::Keys;
 use super::entry::{Entry, Kind};
 use super::run::Run;
 use super::segment::{Marker, Segment, SegmentFile, decode, encode, last_noted, read_segment, segment_path};
-use crate::record::{KeyHash, Rank, TableField};
+use super::{Keys, order};
+use crate::record::{KeyHash, Rank, TableField, Timestamp};
 use crate::table::{Proposal, Table, Version};
 
 const INLINE_MARKERS: usize = 1000;
@@ -21,6 +21,8 @@ struct Loaded {
     held: u32,
     /// The numbers that stand for the files of their former rows.
     formers: Vec<u32>,
+    /// The greatest rank of a delete.
+    greatest: Option<Rank>,
 }
 
 #[derive(Default)]
@@ -31,6 +33,9 @@ pub struct Markers {
     noted: Vec<Marker>,
     noted_versions: Option<(Version, Version)>,
     noted_loaded: Vec<Loaded>,
+    /// The segments that have expired and are still listed, and the floor that they leave.
+    closed: BTreeSet<i64>,
+    pub expired: Option<(Rank, Timestamp)>,
 }
 
 impl Keys {
@@ -39,15 +44,31 @@ impl Keys {
         self.forgotten_before().millis()
     }
 
+    /// The floor that is above all of these.
+    pub(super) fn latest_expired(
+        &self,
+        floors: impl IntoIterator<Item = (Rank, Timestamp)>,
+    ) -> Option<(Rank, Timestamp)> {
+        let (ranks, times): (Vec<_>, Vec<_>) = floors.into_iter().unzip();
+        self.greatest(ranks).zip(times.into_iter().max())
+    }
+
+    fn greatest(&self, ranks: impl IntoIterator<Item = Rank>) -> Option<Rank> {
+        let ranks = ranks.into_iter().filter(|rank| rank.position.is_some()).map(|rank| self.timeline.of_stored(rank));
+        ranks.max_by_key(|rank| (rank.epoch, rank.in_database()))
+    }
+
     pub(super) async fn follow_markers(&mut self, table: &Table) -> Result<()> {
         let latest = table.stored(TableField::MarkersSegment);
         if let Some(id) = latest.filter(|id| self.markers.segments.last().is_none_or(|known| known.id != *id)) {
             self.follow_segments(id).await?;
         }
-        let expired = self.expired();
+        let (expired, mut floors) = (self.expired(), Vec::from_iter(self.markers.expired));
         for segment in self.markers.segments.iter().filter(|segment| segment.time < expired) {
+            self.markers.closed.insert(segment.id);
             if let Some(loaded) = self.markers.loaded.get_mut(&segment.id) {
                 self.index.close_slot(loaded.deleted);
+                floors.extend(loaded.greatest.map(|rank| (rank, Timestamp(segment.time.saturating_mul(1000)))));
                 loaded.formers.drain(..).for_each(|number| drop(self.formers.remove(&number)));
             }
         }
@@ -59,14 +80,20 @@ impl Keys {
             let (first, last) = self.markers.noted_versions.unwrap_or((version, version));
             self.markers.noted_versions = Some((first.min(version), last.max(version)));
             let Some(note) = table.log.note(version).await?.and_then(|note| note.markers) else {
-                if table.stored(TableField::MarkersNotedAt).is_some_and(|time| time >= expired) {
+                let time = table.stored(TableField::MarkersNotedAt).unwrap_or(0);
+                if time >= expired {
                     self.lost(&format!("the delete markers of version {version}"))?;
                 }
+                // Their positions went with them, and none was above the head.
+                let head = self.timeline.head.map(|head| head.position);
+                let arrival = Self::latest_arrival(table).unwrap_or(0);
+                floors.push((Rank { position: head, arrival, ..Rank::UNKNOWN }, Timestamp(time.saturating_mul(1000))));
                 break;
             };
             markers.extend(decode(&note)?);
             next = note.previous.filter(|previous| *previous < version);
         }
+        self.markers.expired = self.latest_expired(floors);
         if !markers.is_empty() {
             let loaded = self.load(&markers).await?;
             self.markers.noted_loaded.push(loaded);
@@ -85,9 +112,7 @@ impl Keys {
             }
             None => self.lost(&segment_path(id)).map(|()| vec![Segment { id, time: 0, has_held: false }])?,
         };
-        let expired = self.expired();
-        let counts = |segment: &&Segment| segment.has_held || segment.time >= expired;
-        let unread = segments.iter().filter(counts).map(|segment| segment.id);
+        let unread = segments.iter().map(|segment| segment.id);
         let unread: Vec<_> = unread.filter(|id| !self.markers.loaded.contains_key(id)).collect();
         let store = &store;
         let read = |id| async move { anyhow::Ok((id, read_segment(store, id).await?)) };
@@ -129,13 +154,14 @@ impl Keys {
             }
         }
         self.index.insert(Run::new(&entries)).await?;
-        Ok(Loaded { deleted, held, formers: numbers.into_values().collect() })
+        let greatest =
+            self.greatest(markers.iter().filter(|marker| marker.kind == Kind::Deleted).map(|marker| marker.rank));
+        Ok(Loaded { deleted, held, formers: numbers.into_values().collect(), greatest })
     }
 
     fn lost(&self, what: &str) -> Result<()> {
         let what = format!(
-            "{what} of {} cannot be found, so a late change could bring a deleted row back; restore the table's files, \
-             and keep Trino's vacuum away from it",
+            "{what} of {} cannot be found, so a late change could bring a deleted row back; restore the table's files",
             self.store.name()
         );
         self.settings.on_data_loss.report(&what, "go on without them")
@@ -154,12 +180,16 @@ impl Keys {
             return Ok(());
         }
         let markers = [noted.clone(), new].concat();
-        let (id, expired) = ((self.store.world.random() >> 1) as i64, self.expired());
+        let id = (self.store.world.random() >> 1) as i64;
         let this = Segment { id, time: now, has_held: markers.iter().any(|marker| marker.kind == Kind::Held) };
-        let earlier =
-            segments.iter().filter(|segment| self.settings.is_visiting || segment.has_held || segment.time >= expired);
+        let earlier = segments.iter().filter(|segment| {
+            self.settings.is_visiting || segment.has_held || !self.markers.closed.contains(&segment.id)
+        });
         let file = SegmentFile { segments: earlier.copied().chain([this]).collect(), markers: encode(&markers, None) };
         self.store.put(&segment_path(id), serde_json::to_vec(&file)?.into()).await?;
+        if let Some(floor) = self.floors(table).expired.filter(|_| !self.settings.is_visiting) {
+            order::stamp_expired(proposal, floor);
+        }
         proposal.stamp([(TableField::MarkersSegment, id), (TableField::MarkersNoted, -1)]);
         Ok(())
     }

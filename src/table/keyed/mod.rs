@@ -10,6 +10,7 @@ mod files;
 mod index;
 mod load;
 mod markers;
+mod order;
 mod run;
 mod segment;
 
@@ -26,11 +27,10 @@ use self::markers::Markers;
 pub(super) use self::segment::{first_noted, segment_paths};
 use super::log::actions::Add;
 use super::{Definition, Store, Table, Version};
-use crate::record::{Column, KeyHash, OnDataLoss, Place, Rank, Standing, TableField, Timestamp, Type};
-
-/// The latest truncate's position, or -1, its overlap and its arrival.
-const FLOOR: [TableField; 3] =
-    [TableField::TruncatedPosition, TableField::TruncatedOverlap, TableField::TruncatedArrival];
+use crate::record::{
+    Column, Floors, Head, KeyHash, Logged, OnDataLoss, POSITION, Place, Rank, Standing, TableField, Timeline,
+    Timestamp, Type,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DeletionVectors {
@@ -78,6 +78,7 @@ pub struct Keys {
     files: HashMap<u32, Stored>,
     paths: HashMap<String, u32>,
     markers: Markers,
+    timeline: Timeline,
     /// The files of deleted rows, by the numbers that stand for them.
     formers: HashMap<u32, String>,
 }
@@ -97,6 +98,7 @@ impl Keys {
             files: HashMap::default(),
             paths: HashMap::default(),
             markers: Markers::default(),
+            timeline: Timeline::default(),
             formers: HashMap::default(),
         }
     }
@@ -121,7 +123,9 @@ impl Keys {
             self.is_torn = true;
             let followed = async {
                 self.follow_files(table).await?;
-                self.follow_markers(table).await
+                self.timeline = order::timeline(table);
+                self.follow_markers(table).await?;
+                self.follow_timeline(table).await
             };
             followed.await.with_context(|| format!("cannot index the keys of {}", table.name()))?;
             (self.version, self.is_torn) = (table.version(), false);
@@ -137,8 +141,9 @@ impl Keys {
 
     pub async fn standings(&self, keys: &[KeyHash]) -> Result<Vec<Standing>> {
         let mut standings = vec![Standing::default(); keys.len()];
-        for (key, entry) in self.index.find(keys).await? {
+        for (key, mut entry) in self.index.find(keys).await? {
             let standing = &mut standings[key];
+            entry.rank = self.timeline.of_stored(entry.rank);
             let is_newer = standing.rank.is_none_or(|known| entry.rank.follows(known));
             match entry.kind {
                 Kind::Row if standing.row.is_none() || is_newer => {
@@ -152,6 +157,12 @@ impl Keys {
             }
         }
         Ok(standings)
+    }
+
+    /// The ranks that these markers have, of those that there are.
+    pub async fn marked(&self, markers: &[KeyHash]) -> Result<HashMap<KeyHash, Rank>> {
+        let standings = markers.iter().zip(self.standings(markers).await?);
+        Ok(standings.filter_map(|(marker, standing)| Some((*marker, standing.rank?))).collect())
     }
 
     /// The rows that deletes at these database positions removed.
@@ -172,14 +183,23 @@ impl Keys {
         table.stored(TableField::Arrival)
     }
 
-    /// The rank of the latest truncate.
-    pub fn floor(table: &Table) -> Option<Rank> {
-        let [position, overlap, arrival] = FLOOR.map(|field| table.stored(field));
-        Some(Rank {
-            position: position.filter(|position| *position >= 0),
-            overlap: overlap? as u32,
-            is_snapshot: false,
-            arrival: arrival?,
-        })
+    pub fn timeline(&self) -> &Timeline {
+        &self.timeline
+    }
+
+    pub fn floors(&self, table: &Table) -> Floors {
+        let stored = order::floors(table, &self.timeline);
+        Floors { expired: self.latest_expired(stored.expired.into_iter().chain(self.markers.expired)), ..stored }
+    }
+
+    /// Takes the timeline from the table. In one from format 1, no change was made later than it arrived.
+    pub async fn follow_timeline(&mut self, table: &Table) -> Result<()> {
+        self.timeline = order::timeline(table);
+        let has_positions = table.definition().is_some_and(|table| Column::find(&table.columns, POSITION).is_some());
+        if self.timeline == Timeline::default() && has_positions {
+            let logged = Logged { time: Self::latest_arrival(table).map(Timestamp), server: None };
+            self.timeline.head = self.index.greatest_position().await?.map(|position| Head { position, logged });
+        }
+        Ok(())
     }
 }

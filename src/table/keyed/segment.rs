@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::entry::{ENTRY_BYTES, Entry, Kind};
 use crate::record::{KeyHash, Rank, TableField};
 use crate::table::log::note::MarkerNote;
-use crate::table::{Store, Table, Version};
+use crate::table::{FORMAT_1_NOTES, NOTES, Store, Table, Version};
 
 #[derive(Clone)]
 pub struct Marker {
@@ -44,20 +44,31 @@ pub struct SegmentFile {
 }
 
 pub fn segment_path(id: i64) -> String {
-    format!("_alluvium/markers-{id:016x}.json")
+    // A bucket's policy may ask for a conditional PUT of every `.json` in the log's folder.
+    format!("{NOTES}/markers-{id:016x}")
+}
+
+fn path_in_format_1(id: i64) -> String {
+    format!("{FORMAT_1_NOTES}/markers-{id:016x}.json")
 }
 
 pub async fn read_segment(store: &Store, id: i64) -> Result<Option<SegmentFile>> {
-    let found = store.get(&segment_path(id)).await?.map(|(bytes, _)| serde_json::from_slice(&bytes));
-    found.transpose().with_context(|| format!("{}/{} is damaged", store.name(), segment_path(id)))
+    for path in [segment_path(id), path_in_format_1(id)] {
+        if let Some((bytes, _)) = store.get(&path).await? {
+            return serde_json::from_slice(&bytes)
+                .with_context(|| format!("{}/{path} is damaged", store.name()))
+                .map(Some);
+        }
+    }
+    Ok(None)
 }
 
 /// The segments that still count. `None` if that cannot be told.
 pub async fn segment_paths(table: &Table) -> Result<Option<Vec<String>>> {
     let Some(latest) = table.stored(TableField::MarkersSegment) else { return Ok(Some(Vec::new())) };
-    Ok(read_segment(table.store(), latest)
-        .await?
-        .map(|file| file.segments.iter().map(|segment| segment_path(segment.id)).collect()))
+    Ok(read_segment(table.store(), latest).await?.map(|file| {
+        file.segments.iter().flat_map(|segment| [segment_path(segment.id), path_in_format_1(segment.id)]).collect()
+    }))
 }
 
 /// The latest version whose note has markers that are in no segment.

@@ -34,7 +34,7 @@ impl DeadLetters {
                 proposal.adds = note.add;
                 if let Some(consumed) = note.consumed.filter(|_| table.version().is_some()) {
                     let consumed = consumed.load(main.store()).await?;
-                    let consumed = consumed.with_context(|| format!("the list of dead letters that version {version} of {} landed is missing; restore its _alluvium folder", main.name()))?;
+                    let consumed = consumed.with_context(|| format!("the list of dead letters that version {version} of {} landed is missing; restore the table's files", main.name()))?;
                     remove(table, |letter| consumed.binary_search(&letter.id).is_ok(), &mut proposal).await?;
                 }
                 proposal.move_positions(&[(id.clone(), version.0 as i64)].into(), table.positions());

@@ -78,9 +78,7 @@ pub fn to_batch(
             letters.iter().map(|letter| Some(letter.wrapping == Wrapping::Unwrapped)).collect::<BooleanArray>(),
         ),
         "attributes" => text(&|letter| letter.attributes.clone()),
-        "time_unit" => text(&|letter| {
-            TimeUnit::NAMED.iter().find(|(_, unit)| *unit == letter.time_unit).map(|(name, _)| name.to_string())
-        }),
+        "time_unit" => text(&|letter| Some(letter.time_unit.name().to_owned())),
         "arrived" => time(&|letter| letter.arrived),
         "redriven" => Arc::new(
             letters

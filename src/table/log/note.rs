@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::Version;
 use super::actions::Add;
 use crate::record::{AppId, MessageId, Positions, TableField};
+use crate::table::NOTES;
 use crate::table::store::Store;
 
 /// More ids than this go into a file, so that the log stays small for every reader.
@@ -110,7 +111,7 @@ impl Ids {
         if sorted.len() <= INLINE_IDS {
             return Ok(Self::Base64(STANDARD.encode(bytes)));
         }
-        let path = format!("_alluvium/ids-{}.bin", store.world.uuid());
+        let path = format!("{NOTES}/ids-{}.bin", store.world.uuid());
         store.put(&path, bytes.into()).await?;
         Ok(Self::File(path))
     }

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 
 use super::{Object, Store};
 use crate::record::Timestamp;
+use crate::table::NOTES;
 
 impl Object {
     /// The name that a staging file was to get. A write that is killed leaves one, as `NAME#1`.
@@ -35,8 +36,14 @@ impl Store {
             let modified = chrono::DateTime::<chrono::Utc>::from(file.modified().ok()?).timestamp_micros();
             Some(Object { path, size: file.len(), modified: Timestamp(modified), tag: None })
         };
-        let entries = walkdir::WalkDir::new(root).into_iter().filter_entry(|entry| entry.file_name() != "_delta_log");
-        entries.flatten().filter_map(object).filter(|object| object.staged_as().is_some()).collect()
+        let walk =
+            |folder| walkdir::WalkDir::new(folder).into_iter().filter_entry(|entry| entry.file_name() != "_delta_log");
+        walk(root.to_owned())
+            .chain(walk(root.join(NOTES)))
+            .flatten()
+            .filter_map(object)
+            .filter(|object| object.staged_as().is_some())
+            .collect()
     }
 
     /// False if it is no staging file.

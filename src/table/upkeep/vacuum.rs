@@ -4,17 +4,19 @@
 //! live. One that is uploaded and not yet committed is safe because it is young, however short the
 //! retention is.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use foldhash::HashSet;
 use futures::{StreamExt, TryStreamExt, stream};
+use regex_lite::Regex;
 
 use super::needed::Needed;
 use crate::record::Timestamp;
 use crate::table::log::{EMPTIED, Wanted};
 use crate::table::store::Object;
-use crate::table::{Table, Version, keyed};
+use crate::table::{FORMAT_1_NOTES, NOTES, Table, Version, keyed};
 
 const DEFAULT_LOG_RETENTION: Duration = Duration::from_secs(30 * 86_400);
 /// A file is written at most this long before its commit, outages aside.
@@ -22,6 +24,9 @@ const BEFORE_COMMIT: Duration = Duration::from_secs(6 * 3600);
 /// The change data feed's files. No checkpoint names them, and they expire by age alone.
 const CHANGE_DATA: &str = "_change_data/";
 const SHORTEST_ENTRY: u64 = r#"{"commitInfo":{}}"#.len() as u64;
+/// Trino names a data file by its query and a UUID, with no suffix.
+static TRINO_FILE: LazyLock<Result<Regex, regex_lite::Error>> =
+    LazyLock::new(|| Regex::new(r"^\d{8}_\d{6}_\d{5}_[0-9a-z]{5}[_-][0-9a-f-]{36}$"));
 const DAY_MICROS: i64 = 86_400_000_000;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -57,10 +62,12 @@ impl Listed {
         };
         let path = object.staged_as().unwrap_or(&object.path);
         let (folder, name) = path.rsplit_once('/').unwrap_or(("", path));
-        let is_data = name.ends_with(".parquet") || (name.starts_with("deletion_vector_") && name.ends_with(".bin"));
+        let is_data = name.ends_with(".parquet")
+            || (name.starts_with("deletion_vector_") && name.ends_with(".bin"))
+            || TRINO_FILE.as_ref().is_ok_and(|pattern| pattern.is_match(name));
         match folder {
             "_delta_log" => self.log.push(object),
-            "_alluvium" => self.notes.push(object),
+            NOTES | FORMAT_1_NOTES => self.notes.push(object),
             _ if let Some((table, _)) = object.path.split_once("/_delta_log/") => {
                 _ = self.nested.insert(format!("{table}/"))
             }
@@ -74,6 +81,10 @@ impl Listed {
 fn log_version(object: &Object) -> Option<Version> {
     let digits = object.path.strip_prefix("_delta_log/")?.split('.').next().filter(|digits| digits.len() == 20)?;
     digits.parse().ok().map(Version)
+}
+
+fn name(object: &Object) -> &str {
+    object.path.rsplit('/').next().unwrap_or_default()
 }
 
 fn is_entry(object: &Object) -> bool {
@@ -150,17 +161,14 @@ impl Table {
         let first_kept = self.first_kept_version(&log, kept).await?;
         let oldest_entry = entries(&log).find(|(version, _)| *version >= first_kept).map_or(cutoff, |(_, time)| time);
         let segments = keyed::segment_paths(self).await?;
-        let is_expired = |note: &Object| match note.path.starts_with("_alluvium/ids-") {
+        let is_expired = |note: &Object| match name(note).starts_with("ids-") {
             true => note.modified < oldest_entry.before(BEFORE_COMMIT),
             false => {
                 note.modified < settled && segments.as_ref().is_some_and(|segments| !segments.contains(&note.path))
             }
         };
-        let is_ours = |note: &Object| {
-            ["ids-", "markers-", "deleted-", "check-"]
-                .iter()
-                .any(|kind| note.path["_alluvium/".len()..].starts_with(kind))
-        };
+        let is_ours =
+            |note: &Object| ["ids-", "markers-", "deleted-", "check-"].iter().any(|kind| name(note).starts_with(kind));
         Ok(Expired {
             data,
             notes: notes.into_iter().filter(|note| is_ours(note) && is_expired(note)).collect(),
