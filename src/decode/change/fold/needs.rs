@@ -108,7 +108,8 @@ impl Steps {
                 _ => {}
             }
             if let Some(row) = standing.rank.filter(|_| standing.row.is_some()) {
-                let displaced = displaced::newcomer(change, row).and_then(|position| known.vacated.get(&position));
+                let mut markers = displaced::newcomer(change, row).into_iter().flat_map(displaced::marker_positions);
+                let displaced = markers.find_map(|position| known.vacated.get(&position));
                 let is_doubled = displaced.is_some()
                     || created.get(&key).is_some_and(|create| displaced::newcomer(change, *create).is_some());
                 let is_overtaken = !known.inherited.is_empty()
