@@ -172,7 +172,7 @@ def test_a_record_that_does_not_fit_is_redriven_and_a_dropped_field_is_not_kept(
     drain(topic, table, *AVRO, "--schema-changes", "reject", "--drop", "card")
     assert len(letters(table)) == 1 and "41112222" not in repr(letters(table))
     alluvium.run("redrive", table, *AVRO, "--schema-registry", registry.url, "--schema-changes", "add")
-    assert rows(table) == [{"id": id, "blob": blob, "card": None} for id, blob in enumerate([None, b"\0\xff", None])]
+    assert rows(table) == [{"id": id, "blob": blob} for id, blob in enumerate([None, b"\0\xff", None])]
 
 
 def test_an_outage_pauses_it_and_makes_no_dead_letters(alluvium, registry, topic, table):

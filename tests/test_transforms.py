@@ -110,11 +110,12 @@ def test_a_failed_expression_is_a_dead_letter_that_a_redrive_transforms_once(all
     assert left["bytes"] == b'{"id": 3, "v": 456}' and "--where" in left["error"]
 
 
-def test_a_letter_says_when_a_failed_transform_may_have_lost_its_field(alluvium, table):
+def test_a_letter_says_when_a_failed_transform_has_lost_its_field(alluvium, table):
     rules = transforms("day: substr(ts, `0`, `10`)", "copy: other")
     alluvium.land([{"id": 1, "ts": "2026-01-01"}, {"id": 2, "ts": 5, "other": 7}], table, *rules, "--drop", "ts,other")
     [letter] = letters(table)
-    assert "lacks the fields of --drop" in letter["error"] and json.loads(letter["bytes"]) == {"id": 2, "copy": 7}
+    assert "which --drop kept out of the letter" in letter["error"]
+    assert json.loads(letter["bytes"]) == {"_alluvium_lost": {"day": ["ts"]}, "id": 2, "copy": 7}
 
 
 @pytest.mark.parametrize(

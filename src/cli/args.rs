@@ -10,7 +10,7 @@ use super::logging::LogFormat;
 use super::options::{PipelineOptions, UpkeepOptions};
 use super::report::quoted;
 use super::source::{Address, SourceOptions};
-use super::{plan, run, status, upkeep, values};
+use super::{exit_for, plan, run, status, upkeep, values};
 use crate::pipeline;
 use crate::record::Timestamp;
 use crate::table::Location;
@@ -185,8 +185,8 @@ pub fn command<T: CommandFactory>() -> clap::Command {
 impl Cli {
     /// Exits with status 2 on wrong usage.
     pub fn from_process() -> Self {
-        let matches = command::<Self>().get_matches();
-        let mut cli = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+        let matches = command::<Self>().try_get_matches().unwrap_or_else(|error| exit_for(&error));
+        let mut cli = Self::from_arg_matches(&matches).unwrap_or_else(|error| exit_for(&error));
         if let (Command::Ingest(ingest), Some((_, given))) = (&mut cli.command, matches.subcommand()) {
             ingest.redrive_options = redrive_options(given);
         }

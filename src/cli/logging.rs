@@ -13,6 +13,7 @@ use tracing_subscriber::registry::LookupSpan;
 use tracing_subscriber::{Layer, Registry};
 
 use super::progress;
+use super::redact::redact;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum LogFormat {
@@ -65,7 +66,8 @@ struct Stderr;
 
 impl Write for Stderr {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        progress::above_bar(|| io::stderr().write_all(line)).map(|()| line.len())
+        let safe = redact(&String::from_utf8_lossy(line));
+        progress::above_bar(|| io::stderr().write_all(safe.as_bytes())).map(|()| line.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {

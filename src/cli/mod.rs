@@ -10,6 +10,7 @@ mod metrics;
 mod options;
 mod plan;
 mod progress;
+mod redact;
 mod redrive;
 mod report;
 mod run;
@@ -23,6 +24,7 @@ mod values;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 
@@ -46,7 +48,10 @@ pub fn main() -> ExitCode {
             run_to_exit(file.log_format().unwrap_or(format), file.run())
         }
         Command::Redrive(arguments) => run_to_exit(format, redrive::run(*arguments)),
-        Command::Show(arguments) => run_to_exit(format, show::run(arguments)),
+        Command::Show(arguments) => {
+            PRINTS_ROWS.store(true, Ordering::Relaxed);
+            run_to_exit(format, show::run(arguments))
+        }
         Command::Status(arguments) => run_to_exit(format, status::run(arguments)),
         Command::Optimize(arguments) => run_to_exit(format, upkeep::optimize(arguments)),
         Command::Vacuum(arguments) => run_to_exit(format, upkeep::vacuum(arguments)),
@@ -87,9 +92,17 @@ fn completions(shell: clap_complete::Shell) -> Result<()> {
     print(&script).map(drop)
 }
 
+/// A table's rows are data and no message, so they are printed exactly.
+static PRINTS_ROWS: AtomicBool = AtomicBool::new(false);
+
 /// Writes to stdout. False once nobody reads it, as after `| head`.
 fn print(text: impl AsRef<[u8]>) -> Result<bool> {
-    match std::io::stdout().write_all(text.as_ref()).and_then(|()| std::io::stdout().flush()) {
+    let is_message = !PRINTS_ROWS.load(Ordering::Relaxed);
+    let safe = is_message.then(|| redact::redact_given(&String::from_utf8_lossy(text.as_ref())));
+    match std::io::stdout()
+        .write_all(safe.as_ref().map_or(text.as_ref(), String::as_bytes))
+        .and_then(|()| std::io::stdout().flush())
+    {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
         other => Ok(other.map(|()| true)?),
     }
@@ -103,5 +116,17 @@ fn exit_on(conflict: Option<&str>) {
 }
 
 fn exit_with(mistake: &str) -> ! {
-    clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, format!("{mistake}\n")).exit()
+    exit_for(&clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, format!("{mistake}\n")))
+}
+
+/// Prints help, or wrong usage. clap repeats the words that it refuses, and one may be a URL.
+fn exit_for(error: &clap::Error) -> ! {
+    let words = error.render().to_string();
+    let safe = redact::redact(&words);
+    if !error.use_stderr() || safe == words {
+        error.exit()
+    }
+    // The status tells of the mistake even if nobody reads stderr.
+    let _ = std::io::stderr().write_all(safe.as_bytes());
+    std::process::exit(error.exit_code())
 }

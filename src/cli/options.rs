@@ -230,6 +230,7 @@ impl PipelineOptions {
             schema: self.schema.clone().unwrap_or_default(),
             time_unit: self.time_unit,
             drop: DropList::new(&self.drop),
+            table_drops: Vec::new(),
             metadata: self.metadata,
             on_bad_record: self.on_bad_record,
             cdc: self.cdc.unwrap_or_default(),

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::json;
 use serde_json::value::RawValue;
 
-use super::json::{Member, Object, integer, member, members, quote, string};
+use super::json::{Member, Object, integer, member, members, quote, string, unquoted};
 use crate::record::{MAX_DECODED_BYTES, RECORD_OVERHEAD, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,7 +59,8 @@ impl Envelope {
                 Ok(notification) => vec![notification.message],
                 Err(error) => {
                     return Err(format!(
-                        "it is not an SNS notification ({error}); with raw message delivery, leave out --envelope sns"
+                        "it is not an SNS notification ({}); with raw message delivery, leave out --envelope sns",
+                        unquoted(&error)
                     ));
                 }
             },
@@ -79,7 +80,8 @@ impl Envelope {
                 }
                 Err(error) => {
                     return Err(format!(
-                        "it has no \"Records\" array ({error}); redrive it without --envelope records"
+                        "it has no \"Records\" array ({}); redrive it without --envelope records",
+                        unquoted(&error)
                     ));
                 }
             },
@@ -99,8 +101,9 @@ fn keyed(text: &[u8]) -> Result<Contents<'_>, String> {
 }
 
 fn logs(text: &[u8]) -> Result<Vec<Cow<'static, str>>, String> {
-    let logs: Logs = serde_json::from_slice(text)
-        .map_err(|error| format!("it is not from a CloudWatch Logs subscription ({error}); check --envelope"))?;
+    let logs: Logs = serde_json::from_slice(text).map_err(|error| {
+        format!("it is not from a CloudWatch Logs subscription ({}); check --envelope", unquoted(&error))
+    })?;
     let origin = [("owner", &logs.owner), ("logGroup", &logs.log_group), ("logStream", &logs.log_stream)];
     let origin = origin.map(|(name, value)| (quote(name), json!(value).to_string()));
     let repeated: usize = origin.iter().map(|(_, value)| value.len()).sum();

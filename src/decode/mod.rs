@@ -9,7 +9,10 @@ pub mod change;
 mod envelope;
 pub mod inflate;
 mod json;
+mod letter;
+mod pattern;
 mod rules;
+mod scrub;
 mod target;
 mod time;
 mod unpack;
@@ -20,9 +23,11 @@ use anyhow::Result;
 use arrow_array::RecordBatch;
 
 pub use self::envelope::Envelope;
-pub use self::json::{Certainty, DropList};
+pub use self::json::Certainty;
 use self::json::{Extras, Refusal, Rows};
+pub use self::pattern::{Naming, Pattern};
 pub use self::rules::{Expression, Rules, Transform};
+pub use self::scrub::DropList;
 pub use self::target::{SchemaChanges, Target};
 use self::unpack::{Addressed, Rejected, Sink, Tally};
 use crate::record::{
@@ -42,6 +47,8 @@ pub struct Options {
     pub time_unit: Option<TimeUnit>,
     pub rules: Rules,
     pub drop: DropList,
+    /// What the tables that have settings of their own drop. A bad record may be of any of them.
+    pub table_drops: Vec<(Pattern, DropList)>,
     pub metadata: bool,
     pub on_bad_record: OnBadRecord,
     pub cdc: Cdc,
@@ -70,32 +77,31 @@ impl Options {
         !self.drop.touches(field) && !self.rules.writes(field)
     }
 
-    /// Whether `--drop` applies to the message's dead letters. One that fails again stays whole, since the
-    /// redrive's options may be the mistake.
-    fn scrubs(&self, batch: &Batch, message: &Message) -> bool {
-        !self.drop.is_empty() && !batch.is_redriven(message)
+    /// Whether any table has a field to drop.
+    #[inline]
+    fn drops(&self) -> bool {
+        !self.drop.is_empty() || self.table_drops.iter().any(|(_, fields)| !fields.is_empty())
     }
 
-    /// The record as a dead letter keeps it. What a transform takes from a dropped field goes with it.
-    fn as_letter(&self, record: &[u8], batch: &Batch, message: &Message) -> Vec<u8> {
-        if !self.scrubs(batch, message) {
-            return record.to_vec();
-        }
-        let extend = || self.rules.extend(&rules::Subject::new(record, batch, message)).ok();
-        let extended = if self.rules.is_empty() { None } else { extend() };
-        self.drop.apply(extended.as_deref().unwrap_or(record), &mut Vec::new()).to_vec()
+    fn dropped_from_any_table(&self) -> DropList {
+        self.table_drops.iter().fold(self.drop.clone(), |all, (_, fields)| all.union(fields))
     }
 
     /// The record after `--where` and `--transform`, or `None` if it is not wanted.
     fn shape(&self, record: &[u8], batch: &Batch, message: &Message) -> Result<Option<bytes::Bytes>, String> {
-        let (subject, scrubs) = (rules::Subject::new(record, batch, message), self.scrubs(batch, message));
-        let shaped = self.rules.transform(&subject).map_err(|why| match scrubs {
-            true => format!("{why}; the letter lacks the fields of --drop, so a redrive cannot read those"),
-            false => why,
-        })?;
-        // A dead letter has passed the filter, and may since have lost the field that it did so by.
-        let filter = self.rules.filter.as_ref().filter(|filter| scrubs || !filter.reads(&self.drop));
-        Ok(filter.map_or(Ok(true), |filter| subject.passes(filter))?.then_some(shaped))
+        self.rules.shape(&rules::Subject::new(record, batch, message), &self.drop)
+    }
+
+    /// The JSON for `_source`, less the attributes that hold a dropped field.
+    fn source_json(&self, batch: &Batch, message: &Message) -> String {
+        match batch.origin.attributes(message).filter(|_| !self.drop.is_empty()) {
+            Some(all) => {
+                let kept =
+                    scrub::scrub_attributes(all, unpack::unframed(batch.bytes(message), self.format), &self.drop);
+                source_with(Some(&kept), batch, message)
+            }
+            None => source_json(batch, message),
+        }
     }
 
     pub fn is_keyed(&self) -> bool {
@@ -159,19 +165,12 @@ pub fn decode(batch: &Batch, target: &Target, certainty: Certainty) -> Result<Ou
             before = rows.len();
         }
         let extras = Extras {
-            source: options.metadata.then(|| source_json(batch, message)),
+            source: options.metadata.then(|| options.source_json(batch, message)),
             time_unit: options.time_unit.unwrap_or_else(|| batch.origin.time_unit(message)),
             sent: rows.has_ds().then(|| batch.origin.sent(message)).flatten(),
         };
-        let mut sink = Decoding {
-            rows: &mut rows,
-            letters: &mut letters,
-            format: options.format,
-            extras,
-            batch,
-            message,
-            address: None,
-        };
+        let mut sink =
+            Decoding { rows: &mut rows, letters: &mut letters, options, extras, batch, message, address: None };
         match unpack::message((batch, message), options, &mut tally, &mut sink) {
             Err(Refusal::NeedsSurvey) => return Ok(Outcome::NeedsSurvey),
             Err(Refusal::NeedsRescueColumn) => return Ok(Outcome::NeedsRescueColumn),
@@ -188,20 +187,24 @@ pub fn decode(batch: &Batch, target: &Target, certainty: Certainty) -> Result<Ou
 }
 
 fn source_json(batch: &Batch, message: &Message) -> String {
+    source_with(batch.origin.attributes(message), batch, message)
+}
+
+fn source_with(attributes: Option<&str>, batch: &Batch, message: &Message) -> String {
     let origin = &batch.origin;
     format!(
         r#"{{"source":{},"position":{},"arrived":"{}","attributes":{}}}"#,
         serde_json::Value::from(origin.source(message)),
         serde_json::Value::from(origin.place(message, 0)),
         origin.arrived(message),
-        origin.attributes(message).unwrap_or("null"),
+        attributes.unwrap_or("null"),
     )
 }
 
 struct Decoding<'a, 't> {
     rows: &'a mut Rows<'t>,
     letters: &'a mut Vec<Letter>,
-    format: Format,
+    options: &'a Options,
     extras: Extras,
     batch: &'a Batch,
     message: &'a Message,
@@ -211,7 +214,7 @@ struct Decoding<'a, 't> {
 impl Sink for Decoding<'_, '_> {
     #[inline]
     fn record(&mut self, text: &[u8]) -> Result<(), Refusal> {
-        match self.format {
+        match self.options.format {
             Format::Json | Format::Avro => self.rows.push_json(text, &self.extras),
             Format::Raw => self.rows.push_raw(text, &self.extras),
         }
@@ -222,28 +225,12 @@ impl Sink for Decoding<'_, '_> {
     }
 
     fn reject(&mut self, rejected: Rejected) {
-        let (origin, message) = (&self.batch.origin, self.message);
-        let Address { key, topic, wrapping, lines } =
-            self.address.clone().unwrap_or_else(|| Address::of(Addressed::of(self.batch, message)));
-        self.letters.push(Letter {
-            bytes: origin.types(message).map_or_else(|| rejected.bytes.to_vec(), |types| types.wrap(rejected.bytes)),
-            size: rejected.size,
-            key,
-            topic,
-            arrival: None,
-            wrapping,
-            source: origin.source(message).to_owned(),
-            position: origin.place(message, lines),
-            attributes: origin.attributes(message).map(str::to_owned),
-            arrived: origin.arrived(message),
-            time_unit: self.extras.time_unit,
-            error: rejected.why,
-            rejected: origin.rejected(message),
-        });
+        let addressed =
+            self.address.as_ref().map_or_else(|| Addressed::of(self.batch, self.message), Address::borrowed);
+        self.letters.push(self.options.letter((self.batch, self.message), addressed, rejected, &self.options.drop));
     }
 }
 
-#[derive(Clone)]
 struct Address {
     key: Option<Vec<u8>>,
     topic: Option<String>,
@@ -254,5 +241,9 @@ struct Address {
 impl Address {
     fn of(Addressed { key, topic, wrapping, lines }: Addressed) -> Self {
         Self { key: key.map(<[u8]>::to_vec), topic: topic.map(str::to_owned), wrapping, lines }
+    }
+
+    fn borrowed(&self) -> Addressed<'_> {
+        Addressed { key: self.key.as_deref(), topic: self.topic.as_deref(), wrapping: self.wrapping, lines: self.lines }
     }
 }

@@ -4,12 +4,17 @@ use memchr::memchr_iter;
 
 use super::envelope::check_count;
 use super::inflate::is_compressed;
+use super::rules::Lost;
+use super::scrub::{DroppedValues, Layout, WITHHELD, may_be_nested};
 use super::{Cdc, Envelope, Options, Refusal};
 use crate::record::frame::{self, Frame, Tail};
 use crate::record::{Batch, Format, MAX_RECORD_BYTES, Message, Wrapping};
 
 /// Takes a message's records.
 pub trait Sink {
+    /// False if `--drop` and the rules wait for the record's table, which may have its own.
+    const TAKES_SHAPED: bool = true;
+
     /// Takes `text` if it is exactly one good record, and otherwise changes nothing.
     fn record(&mut self, text: &[u8]) -> Result<(), Refusal>;
 
@@ -39,23 +44,41 @@ impl<'a> Addressed<'a> {
     }
 }
 
+/// A bad record as it came. No bytes and a size above zero withhold it.
 pub struct Rejected<'a> {
     pub bytes: &'a [u8],
     pub size: u64,
     pub why: String,
+    pub layout: Layout,
 }
 
-/// How many records the earlier parts of an aggregate have given. Its parts share one limit.
+impl<'a> Rejected<'a> {
+    fn new(bytes: &'a [u8], why: String, layout: Layout) -> Self {
+        Self { bytes, size: bytes.len() as u64, why, layout }
+    }
+
+    fn nested(piece: &[u8]) -> Self {
+        let why = "it is a part of a broken record, inside a field of --drop; correct that at its producer".to_owned();
+        Self { bytes: &[], size: piece.len() as u64, why, layout: Layout::Unknown }
+    }
+}
+
+/// What lasts from one of a batch's messages to the next.
 #[derive(Default)]
-pub struct Tally(usize);
+pub struct Tally {
+    /// How many records the earlier parts of an aggregate have given. Its parts share one limit.
+    taken: usize,
+    /// In the text that a file's messages were cut from.
+    dropped: DroppedValues,
+}
 
 /// Fails only with a refusal that concerns the whole batch. Bad records go to the sink.
 #[inline]
-pub fn message(
+pub fn message<S: Sink>(
     (batch, message): (&Batch, &Message),
     options: &Options,
-    Tally(taken): &mut Tally,
-    sink: &mut impl Sink,
+    Tally { taken, dropped }: &mut Tally,
+    sink: &mut S,
 ) -> Result<(), Refusal> {
     if *taken > 0 && !batch.origin.continues(message) {
         *taken = 0;
@@ -63,11 +86,16 @@ pub fn message(
     let (text, size) = (unframed(batch.bytes(message), options.format), batch.origin.size(message));
     let fault = if options.format == Format::Avro { batch.origin.fault(message) } else { None };
     let envelope = options.envelope.filter(|_| batch.origin.wrapping(message) == Wrapping::AsSent);
+    let is_nested = options.drops() && is_nested((batch, message), options, dropped);
+    let is_shaped =
+        !S::TAKES_SHAPED || (options.drop.is_empty() && options.rules.is_empty() && !Lost::is_noted_in(text));
+    let is_withheld = text.is_empty() && is_withheld((batch, message), options);
     if size <= MAX_RECORD_BYTES as u64
         && envelope.is_none()
-        && options.drop.is_empty()
-        && options.rules.is_empty()
+        && is_shaped
         && fault.is_none()
+        && !is_nested
+        && !is_withheld
     {
         match sink.record(text) {
             Err(Refusal::Bad(_)) => {}
@@ -76,14 +104,21 @@ pub fn message(
     }
     let mut addressed = Addressed::of(batch, message);
     sink.address(addressed);
+    let whole = |why: String| Rejected { bytes: text, size, why, layout: Layout::Unknown };
+    if is_withheld {
+        sink.reject(whole(batch.origin.fault(message).unwrap_or(WITHHELD).to_owned()));
+        return Ok(());
+    }
+    if is_nested {
+        sink.reject(Rejected::nested(text));
+        return Ok(());
+    }
     if let Some(why) = fault {
-        sink.reject(Rejected { bytes: text, size, why: why.to_owned() });
+        sink.reject(whole(why.to_owned()));
         return Ok(());
     }
     if size > MAX_RECORD_BYTES as u64 {
-        let why = format!("it is {size} bytes, and a record may be at most 16 MiB; split it at its producer");
-        // A field that must be stored nowhere cannot be taken out of what is not parsed.
-        sink.reject(Rejected { bytes: if options.scrubs(batch, message) { &[] } else { text }, size, why });
+        sink.reject(whole(format!("it is {size} bytes, and a record may be at most 16 MiB; split it at its producer")));
         return Ok(());
     }
     if options.format == Format::Raw {
@@ -92,7 +127,7 @@ pub fn message(
     if is_compressed(text) {
         let why =
             "it is compressed, and is damaged or unpacks to more than 16 MiB; split it at its producer".to_owned();
-        sink.reject(Rejected { bytes: text, size, why });
+        sink.reject(whole(why));
         return Ok(());
     }
     if is_empty(text, options) {
@@ -101,18 +136,22 @@ pub fn message(
     }
 
     if let Err(why) = check_size(text, *taken, envelope, addressed, batch.origin.attributes(message)) {
-        sink.reject(Rejected { bytes: if options.scrubs(batch, message) { &[] } else { text }, size, why });
+        sink.reject(whole(why));
         return Ok(());
     }
-    let (mut filtered, mut counted) = (Vec::new(), 0);
+    let (mut counted, mut dropped) = (0, DroppedValues::default());
     for span in records(text) {
         *taken += 1;
         addressed.lines += memchr_iter(b'\n', &text[counted..span.start]).count();
         counted = span.start;
         sink.address(addressed);
-        let record = &text[span];
+        let record = &text[span.clone()];
+        if starts_in_dropped(text, span.start, options, &mut dropped) {
+            sink.reject(Rejected::nested(record));
+            continue;
+        }
         match envelope.map(|envelope| envelope.open(record)) {
-            None => take(record, (batch, message), options, &mut filtered, sink)?,
+            None => take(record, (batch, message), options, sink)?,
             Some(Ok(contents)) => {
                 let key = contents.key.as_deref().map(str::as_bytes).or(addressed.key);
                 let topic = contents.topic.as_deref().or(addressed.topic);
@@ -122,22 +161,38 @@ pub fn message(
                         sink.empty();
                         continue;
                     }
+                    let mut dropped = DroppedValues::default();
                     for span in records(text) {
                         *taken += 1;
-                        take(&text[span], (batch, message), options, &mut filtered, sink)?;
+                        match starts_in_dropped(text, span.start, options, &mut dropped) {
+                            true => sink.reject(Rejected::nested(&text[span])),
+                            false => take(&text[span], (batch, message), options, sink)?,
+                        }
                     }
                 }
             }
-            Some(Err(why)) => {
-                let bytes = match options.scrubs(batch, message) {
-                    true => options.drop.apply_at_any_depth(record, &mut filtered),
-                    false => record,
-                };
-                sink.reject(Rejected { bytes, size: bytes.len() as u64, why });
-            }
+            Some(Err(why)) => sink.reject(Rejected::new(record, why, Layout::Unknown)),
         }
     }
     Ok(())
+}
+
+/// Whether a message with no bytes is a dead letter that lacks them, and so neither empty nor a tombstone.
+fn is_withheld((batch, message): (&Batch, &Message), options: &Options) -> bool {
+    let lacks_key = options.format != Format::Raw && batch.origin.key(message).is_none();
+    batch.is_redriven(message) && (batch.origin.size(message) > 0 || lacks_key)
+}
+
+fn starts_in_dropped(text: &[u8], start: usize, options: &Options, dropped: &mut DroppedValues) -> bool {
+    options.drops() && may_be_nested(text, start) && dropped.contain(text, start, || options.dropped_from_any_table())
+}
+
+/// Only a file's or a pipe's messages are cut from one text. Any other's neighbours say nothing of it.
+fn is_nested((batch, message): (&Batch, &Message), options: &Options, dropped: &mut DroppedValues) -> bool {
+    options.format == Format::Json
+        && !batch.is_redriven(message)
+        && !batch.origin.source(message).contains("://")
+        && starts_in_dropped(&batch.data, message.start as usize, options, dropped)
 }
 
 /// Each record may become a dead letter, with its own copy of its message's key, topic and attributes.
@@ -179,25 +234,24 @@ pub fn unframed(text: &[u8], format: Format) -> &[u8] {
     }
 }
 
-fn take(
+fn take<S: Sink>(
     record: &[u8],
     (batch, message): (&Batch, &Message),
     options: &Options,
-    filtered: &mut Vec<u8>,
-    sink: &mut impl Sink,
+    sink: &mut S,
 ) -> Result<(), Refusal> {
-    let mut land = |text: &[u8]| sink.record(options.drop.apply(text, filtered));
-    let taken = match options.rules.is_empty() {
-        true => land(record),
-        false => options
-            .shape(record, batch, message)
-            .map_err(Refusal::Bad)
-            .and_then(|shaped| shaped.as_deref().map_or(Ok(()), land)),
+    let mut land = |text: &[u8]| sink.record(&options.drop.try_apply(text).map_err(Refusal::Bad)?);
+    let taken = if !S::TAKES_SHAPED {
+        sink.record(record)
+    } else if options.rules.is_empty() && !Lost::is_noted_in(record) {
+        land(record)
+    } else {
+        let shaped = options.shape(record, batch, message).map_err(Refusal::Bad);
+        shaped.and_then(|shaped| shaped.as_deref().map_or(Ok(()), land))
     };
     match taken {
         Err(Refusal::Bad(why)) => {
-            let bytes = options.as_letter(record, batch, message);
-            sink.reject(Rejected { bytes: &bytes, size: bytes.len() as u64, why });
+            sink.reject(Rejected::new(record, why, Layout::Record));
             Ok(())
         }
         taken => taken,
@@ -222,7 +276,7 @@ fn records(text: &[u8]) -> impl Iterator<Item = std::ops::Range<usize>> {
 fn offer(bytes: &[u8], sink: &mut impl Sink) -> Result<(), Refusal> {
     match sink.record(bytes) {
         Err(Refusal::Bad(why)) => {
-            sink.reject(Rejected { bytes, size: bytes.len() as u64, why });
+            sink.reject(Rejected::new(bytes, why, Layout::Record));
             Ok(())
         }
         taken => taken,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use percent_encoding::percent_decode_str;
 use reqwest::{Client, StatusCode};
 use serde::Deserialize;
@@ -12,8 +12,9 @@ use crate::record::{Backoff, World};
 
 pub struct Registry {
     client: Client,
-    /// Without the credentials, so that it can be shown.
+    /// Without the credentials and the query, so that it can be shown.
     url: Url,
+    query: Option<String>,
     credentials: Option<(String, String)>,
     world: World,
 }
@@ -38,15 +39,25 @@ impl Registry {
     pub fn new(url: &str, world: World) -> Result<Self> {
         let url = Url::parse(url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let mut url = url.context("--schema-registry is not a URL; write https://USER:PASSWORD@HOST:PORT")?;
+        // The start of such a password would be taken for the host, and the rest of it sent there.
+        let bare_query = url.query().and_then(|query| query.split('=').next());
+        ensure!(
+            ![Some(url.path()), bare_query, url.fragment()].into_iter().flatten().any(|part| part.contains('@')),
+            "--schema-registry has an @ after its host; in a password, write / as %2F, ? as %3F and # as %23"
+        );
+        let query = url.query().map(str::to_owned);
+        url.set_query(None);
+        url.set_fragment(None);
         let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
         let credentials = (!url.username().is_empty())
             .then(|| (decoded(url.username()), decoded(url.password().unwrap_or_default())));
         url.set_password(None).and(url.set_username("")).map_err(|()| anyhow!("--schema-registry has no host"))?;
-        Ok(Self { client: Client::builder().timeout(Duration::from_secs(20)).build()?, url, credentials, world })
+        Ok(Self { client: Client::builder().timeout(Duration::from_secs(20)).build()?, url, query, credentials, world })
     }
 
     async fn get(&self, path: &str) -> Result<(StatusCode, bytes::Bytes), String> {
-        let mut request = self.client.get(format!("{}/{path}", self.url.as_str().trim_end_matches('/')));
+        let query = self.query.as_ref().map_or_else(String::new, |query| format!("?{query}"));
+        let mut request = self.client.get(format!("{}/{path}{query}", self.url.as_str().trim_end_matches('/')));
         if let Some((user, password)) = &self.credentials {
             request = request.basic_auth(user, Some(password));
         }

@@ -1,13 +1,9 @@
 //! Which of a stream's tables are wanted, and the settings that some of them have to themselves.
 
-use wildmatch::WildMatch;
-
 use super::Config;
+use crate::decode::Naming;
+pub use crate::decode::Pattern;
 use crate::decode::change::Route;
-
-/// With `*` and `?`, on `db.table`. It may also name `schema.table`, `db.schema.table` or the topic.
-#[derive(Clone, Debug)]
-pub struct Pattern(WildMatch);
 
 #[derive(Clone, Debug, Default)]
 pub struct Selection {
@@ -17,23 +13,28 @@ pub struct Selection {
     pub settings: Vec<(Pattern, Config)>,
 }
 
-impl Pattern {
-    pub fn new(text: &str) -> Self {
-        Self(WildMatch::new(text))
-    }
-
-    fn matches(&self, route: &Route) -> bool {
-        let within = |parent: &Option<String>| Some(format!("{}.{}", parent.as_ref()?, route.table.as_ref()?));
-        let names = [within(&route.db), within(&route.schema), route.full_name(), route.topic.clone()];
-        names.iter().flatten().any(|name| self.0.matches(name))
-    }
-}
-
 impl Selection {
     /// What has no name at all is wanted, so that it becomes a dead letter and not a loss.
     pub fn wants(&self, route: &Route) -> bool {
         let any = |patterns: &[Pattern]| patterns.iter().any(|pattern| pattern.matches(route));
         route.table.is_none() || ((self.include.is_empty() || any(&self.include)) && !any(&self.exclude))
+    }
+
+    /// Whether a message with these tables' events is wanted. `None` if their names do not settle it.
+    pub fn judge(&self, namings: &[Naming]) -> Option<bool> {
+        let judge = |naming: &Naming| {
+            let any = |patterns: &[Pattern]| {
+                let verdicts: Vec<_> = patterns.iter().map(|pattern| pattern.judge(naming)).collect();
+                if verdicts.contains(&Some(true)) { Some(true) } else { (!verdicts.contains(&None)).then_some(false) }
+            };
+            match (naming, if self.include.is_empty() { Some(true) } else { any(&self.include) }, any(&self.exclude)) {
+                (Naming::Full(route), ..) => Some(self.wants(route)),
+                (_, Some(false), _) | (_, _, Some(true)) => Some(false),
+                (_, Some(true), Some(false)) => Some(true),
+                _ => None,
+            }
+        };
+        namings.iter().map(judge).reduce(|a, b| a.filter(|_| a == b))?
     }
 
     pub fn is_narrowing(&self) -> bool {

@@ -12,7 +12,7 @@ pub enum Wrapping {
 #[derive(Clone, Debug)]
 pub struct Letter {
     pub bytes: Vec<u8>,
-    /// The record's length at the source: more than `bytes` holds if it was too long to keep.
+    /// The record's length at the source: more than `bytes` holds if it was too long to keep, or is withheld.
     pub size: u64,
     pub key: Option<Vec<u8>>,
     pub topic: Option<String>,
@@ -30,6 +30,11 @@ pub struct Letter {
 }
 
 impl Letter {
+    /// Whether the record had bytes, and the letter has none of them.
+    pub fn is_withheld(&self) -> bool {
+        self.bytes.is_empty() && self.size > 0
+    }
+
     pub fn memory(&self) -> usize {
         let attributes = self.attributes.as_ref().map_or(0, String::len);
         size_of::<Self>()

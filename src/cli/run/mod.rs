@@ -12,13 +12,13 @@ use clap::Args;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use self::document::Mistake;
+use self::document::{Entry, Value};
 use self::layout::{Layout, Planned, TableSettings};
 use super::logging::printable;
 use super::report::{count, details};
 use super::session::Session;
 use super::signals::stop_on_signal;
-use super::{LogFormat, exit_with, metrics, print, values};
+use super::{LogFormat, exit_with, metrics, print, redact, values};
 use crate::pipeline::{Config, Intent, Memory};
 use crate::record::Backoff;
 
@@ -45,15 +45,26 @@ pub struct Run {
     unread: Vec<(String, String)>,
 }
 
-pub fn parse(text: &str) -> Result<Layout, Mistake> {
+#[cfg(any(test, feature = "fuzz"))]
+pub fn parse(text: &str) -> Result<Layout, document::Mistake> {
     layout::read(&document::parse(text)?)
+}
+
+fn learn_secrets(entries: &[Entry]) {
+    for entry in entries {
+        match &entry.value {
+            Value::Table(inner) => learn_secrets(inner),
+            Value::Texts { texts, .. } => texts.iter().for_each(|text| redact::learn(text)),
+        }
+    }
 }
 
 impl Arguments {
     /// Exits with status 2 if the file has a mistake.
     pub fn read(self) -> Run {
         let located = |(line, why)| format!("{}:{line}: {why}", self.file.display());
-        match values::text_file(&self.file).and_then(|text| Ok((parse(&text).map_err(located)?, text))) {
+        let read = |text: &str| layout::read(&document::parse(text).inspect(|entries| learn_secrets(entries))?);
+        match values::text_file(&self.file).and_then(|text| Ok((read(&text).map_err(located)?, text))) {
             Ok((layout, text)) => Run { layout, check: self.check, unread: layout::unread_variables(&text) },
             Err(mistake) => exit_with(&printable(&mistake)),
         }
@@ -112,9 +123,13 @@ impl Run {
 impl Planned {
     fn config(&self, memory: Memory) -> Config {
         let mut config = Config { memory, ..self.arguments.config() };
+        let dropped = |table: &TableSettings| (table.pattern.clone(), table.arguments.config().decode.drop.clone());
+        let table_drops: Vec<_> = self.tables.iter().map(dropped).collect();
+        Arc::make_mut(&mut config.decode).table_drops.clone_from(&table_drops);
         for TableSettings { pattern, arguments, has_own_key } in &self.tables {
             let mut own = arguments.config();
-            Arc::make_mut(&mut own.decode).has_own_key = *has_own_key;
+            let options = Arc::make_mut(&mut own.decode);
+            (options.has_own_key, options.table_drops) = (*has_own_key, table_drops.clone());
             config.selection.settings.push((pattern.clone(), own));
         }
         config

@@ -80,7 +80,15 @@ impl Origin for Decoded {
     }
 
     fn fault(&self, message: &Message) -> Option<&str> {
-        self.record(message).fault.as_deref()
+        self.record(message).fault.as_deref().or_else(|| self.inner.fault(self.sent_as(message)))
+    }
+
+    /// A dead letter with no bytes is told from an empty message by its size.
+    fn size(&self, message: &Message) -> u64 {
+        match (message.end - message.start, self.sent_as(message)) {
+            (0, sent) if sent.start == sent.end => self.inner.size(sent),
+            (length, _) => length.into(),
+        }
     }
 
     fn identity(&self, message: &Message) -> Option<Identity> {

@@ -9,7 +9,7 @@ use super::debezium::{self, Event};
 use super::{Body, Change, Route, Sent, Verb};
 use crate::decode::json::{self, Refusal};
 use crate::decode::unpack::{self, Addressed, Rejected, Sink, Tally};
-use crate::decode::{Cdc, DropList, Options, Rules};
+use crate::decode::{Cdc, Options};
 use crate::record::{Batch, Format, Order, Rank, Style, Timestamp, Wrapping};
 
 pub struct Parser {
@@ -26,9 +26,7 @@ pub struct Parsed {
 
 impl Parser {
     pub fn new(options: &Options) -> Self {
-        // These wait for the table, which may have settings of its own.
-        let options = Options { drop: DropList::default(), rules: Rules::default(), ..options.clone() };
-        Self { options, shapes: Shapes::default() }
+        Self { options: options.clone(), shapes: Shapes::default() }
     }
 
     pub fn parse(&self, batch: Batch) -> Parsed {
@@ -110,6 +108,8 @@ impl Parsing<'_> {
 }
 
 impl Sink for Parsing<'_> {
+    const TAKES_SHAPED: bool = false;
+
     fn address(&mut self, addressed: Addressed) {
         self.key = addressed.key.map(|key| self.keep(key));
         if self.topic.as_deref() != addressed.topic {

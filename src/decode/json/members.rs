@@ -61,6 +61,16 @@ pub fn items(json: &[u8]) -> Option<Vec<&[u8]>> {
     Some(found)
 }
 
+/// The values of a text that is nothing but valid JSON, such as JSON Lines.
+pub fn values(text: &[u8]) -> Option<Vec<&[u8]>> {
+    simdutf8::basic::from_utf8(text).ok()?;
+    let (mut cursor, mut found) = (Cursor::new(text), Vec::new());
+    while cursor.peek() != 0 {
+        found.push(value(&mut cursor).ok()?);
+    }
+    cursor.end().ok().map(|()| found)
+}
+
 /// `None` unless the valid JSON is a string.
 pub fn string(json: &[u8]) -> Option<Cow<'_, str>> {
     match json {
@@ -69,6 +79,16 @@ pub fn string(json: &[u8]) -> Option<Cow<'_, str>> {
         }
         [b'"', ..] => serde_json::from_slice(json).ok().map(Cow::Owned),
         _ => None,
+    }
+}
+
+/// serde's complaint without the value that it quotes, which may be one of `--drop`.
+pub fn unquoted(error: &serde_json::Error) -> String {
+    match error.to_string() {
+        words if error.is_data() && !words.starts_with("missing field") => {
+            format!("a value of the wrong type at line {} column {}", error.line(), error.column())
+        }
+        words => words,
     }
 }
 

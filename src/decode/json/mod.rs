@@ -3,7 +3,6 @@
 mod builder;
 mod cursor;
 mod fields;
-mod filter;
 mod infer;
 mod members;
 mod number;
@@ -14,8 +13,7 @@ mod scalar;
 mod tests;
 mod validity;
 
-pub use filter::DropList;
 pub use infer::{Inference, MAX_COLUMNS};
-pub use members::{Member, Object, integer, items, member, members, quote, string};
+pub use members::{Member, Object, integer, items, member, members, quote, string, unquoted, values};
 pub use reader::{Certainty, Refusal};
 pub use rows::{Extras, Rows};

@@ -15,8 +15,8 @@ const MAX_LENGTH: usize = 2000;
 #[derive(Clone)]
 pub struct Expression {
     compiled: Arc<jmespath::Expression<'static>>,
-    /// The message's own fields that it names.
-    fields: Vec<String>,
+    /// The paths that it reads from the message. An empty one is the whole message.
+    fields: Vec<Vec<String>>,
     /// Its steps, if it is nothing but a path.
     pub path: Option<Vec<String>>,
 }
@@ -37,9 +37,11 @@ fn path(ast: &Ast) -> Option<Vec<String>> {
 }
 
 /// Checks the functions, and adds the fields that are read from what `ast` is given.
-fn inspect(ast: &Ast, fields: &mut Vec<String>) -> Result<(), String> {
+fn inspect(ast: &Ast, fields: &mut Vec<Vec<String>>) -> Result<(), String> {
     match ast {
-        Ast::Field { name, .. } => fields.push(name.clone()),
+        Ast::Field { name, .. } => fields.push(vec![name.clone()]),
+        Ast::Subexpr { .. } if let Some(path) = path(ast) => fields.push(path),
+        Ast::Identity { .. } => fields.push(Vec::new()),
         Ast::Function { name, .. } if RUNTIME.get_function(name).is_none() => {
             return Err(format!("there is no function {name:?}; check its spelling"));
         }
@@ -58,7 +60,7 @@ fn inspect(ast: &Ast, fields: &mut Vec<String>) -> Result<(), String> {
         }
         Ast::Flatten { node, .. } | Ast::Not { node, .. } | Ast::ObjectValues { node, .. } => inspect(node, fields)?,
         Ast::Expref { ast, .. } => inspect(ast, &mut Vec::new())?,
-        Ast::Identity { .. } | Ast::Index { .. } | Ast::Literal { .. } | Ast::Slice { .. } => {}
+        Ast::Index { .. } | Ast::Literal { .. } | Ast::Slice { .. } => {}
     }
     Ok(())
 }
@@ -97,11 +99,12 @@ impl Expression {
     }
 
     pub fn names(&self, field: &str) -> bool {
-        self.fields.iter().any(|name| name == field)
+        self.fields.iter().any(|path| path.first().is_some_and(|name| name == field))
     }
 
-    pub fn reads(&self, dropped: &DropList) -> bool {
-        self.fields.iter().any(|name| dropped.touches(name))
+    /// Those of the fields that its result may depend on.
+    pub fn reads(&self, fields: &DropList) -> DropList {
+        fields.overlapping(&self.fields)
     }
 
     pub fn search(&self, root: &Rcvar) -> Result<Rcvar, String> {

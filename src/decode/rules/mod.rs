@@ -4,6 +4,7 @@
 mod comparison;
 mod expression;
 mod functions;
+mod lost;
 
 use std::cell::OnceCell;
 
@@ -12,6 +13,8 @@ use jmespath::{Rcvar, Variable};
 use serde_json::json;
 
 pub use self::expression::Expression;
+pub use self::lost::Lost;
+use super::DropList;
 use super::json::{Object, member, members, quote};
 use crate::record::{Batch, Message, fold_name};
 
@@ -131,24 +134,63 @@ impl Rules {
         self.transforms.iter().any(|transform| transform.writes(column))
     }
 
-    /// Each transform sees the record as it came.
-    pub fn transform(&self, subject: &Subject) -> Result<Bytes, String> {
-        self.splice_all(subject, |_| true)
+    /// The record after the rules, or `None` if it is not wanted. Each rule sees the record as it came.
+    pub fn shape(&self, subject: &Subject, drop: &DropList) -> Result<Option<Bytes>, String> {
+        if let Some((lost, record)) = Lost::split(subject.text) {
+            let subject = Subject::new(&record, subject.batch, subject.message);
+            return if self.makes_up_for(&lost, &subject) { self.shape(&subject, drop) } else { Err(lost.to_string()) };
+        }
+        members(subject.text)?;
+        // An expression was applied to a dead letter before the letter lost the dropped fields that it reads.
+        let is_applied = |expression: &Expression| {
+            let read = (!drop.is_empty() && subject.batch.is_redriven(subject.message)).then(|| expression.reads(drop));
+            read.is_some_and(|read| !read.is_empty() && !read.is_in(subject.text))
+        };
+        if !self.filter.as_ref().filter(|filter| !is_applied(filter)).map_or(Ok(true), |it| subject.passes(it))? {
+            return Ok(None);
+        }
+        let is_carried = |it: &Transform| is_applied(&it.expression) && at(subject.text, &it.destination).is_some();
+        self.splice_all(subject, |transform| !is_carried(transform)).map(Some)
+    }
+
+    /// Whether every lost column gets a value, and no expression needs a lost field.
+    fn makes_up_for(&self, lost: &Lost, subject: &Subject) -> bool {
+        let is_made_up = |(column, fields): (&String, &Vec<String>)| {
+            let does_without = |expression: &Expression| expression.reads(&DropList::new(fields)).is_empty();
+            let last = self.transforms.iter().rfind(|it| fold_name(&it.destination.join(".")) == fold_name(column));
+            match (column.as_str(), last.map(|transform| &transform.expression)) {
+                (lost::FILTER, _) => self.filter.as_ref().is_none_or(does_without),
+                (_, last) => last.is_some_and(|it| does_without(it) && matches!(subject.value(it), Ok(Some(_)))),
+            }
+        };
+        !Lost::is_noted_in(subject.text) && lost.0.iter().all(is_made_up)
     }
 
     pub fn transform_except(&self, subject: &Subject, columns: &[String]) -> Result<Bytes, String> {
+        members(subject.text)?;
         self.splice_all(subject, |transform| !columns.iter().any(|column| transform.writes(column)))
     }
 
-    /// As `transform`, but overwriting nothing, so that it can be done again on the result. Those that fail are left out.
-    pub fn extend(&self, subject: &Subject) -> Result<Bytes, String> {
-        self.splice_all(subject, |transform| {
-            at(subject.text, &transform.destination).is_none() && subject.value(&transform.expression).is_ok()
-        })
+    /// The record with the results of the transforms that read its dropped fields, and a note of the
+    /// expressions that fail on those. `None` if it does not parse.
+    pub fn carry(&self, subject: &Subject, drop: &DropList) -> Option<(Bytes, Lost)> {
+        members(subject.text).ok()?;
+        let (mut text, mut lost) = (Bytes::copy_from_slice(subject.text), Lost::default());
+        let transforms = self.transforms.iter().map(|it| (Some(&it.destination), &it.expression));
+        for (destination, expression) in transforms.chain(self.filter.iter().map(|filter| (None, filter))) {
+            let read = expression.reads(drop);
+            match (read.is_in(subject.text).then(|| subject.value(expression)), destination) {
+                (Some(Ok(Some(value))), Some(destination)) => text = splice(&text, destination, &value),
+                (Some(Err(_)), _) => {
+                    lost.0.insert(destination.map_or(lost::FILTER.to_owned(), |path| path.join(".")), read.spelled());
+                }
+                _ => {}
+            }
+        }
+        Some((text, lost))
     }
 
     fn splice_all(&self, subject: &Subject, is_wanted: impl Fn(&Transform) -> bool) -> Result<Bytes, String> {
-        members(subject.text)?;
         let mut text = Bytes::copy_from_slice(subject.text);
         for transform in self.transforms.iter().filter(|transform| is_wanted(transform)) {
             if let Some(value) = subject.value(&transform.expression)? {

@@ -7,9 +7,9 @@ use anyhow::Result;
 use futures::StreamExt;
 use futures::stream::FuturesOrdered;
 
-use crate::decode::Options;
 use crate::decode::change::{Change, Parsed, Parser, Route};
-use crate::pipeline::Pipeline;
+use crate::decode::{Naming, Options};
+use crate::pipeline::{Config, Pipeline};
 use crate::record::{Batch, Letter, Order, Timestamp};
 
 /// What a change holds besides its text, from parsing to the commit.
@@ -51,6 +51,10 @@ impl Collector {
         let Some(topic) = &change.route.topic else { return };
         match self.topics.get(topic) {
             Some(route) if change.is_tombstone() => change.route = route.clone(),
+            // A topic may carry many tables, and tells only the one that it is named after.
+            Some(route) if change.is_bad() && !change.is_event() && route.table == change.route.table => {
+                change.route = route.clone()
+            }
             known if change.is_event() && known != Some(&change.route) && self.topics.len() < REMEMBERED_TOPICS => {
                 self.topics.insert(topic.clone(), change.route.clone());
             }
@@ -99,11 +103,11 @@ impl Pipeline {
                         continue;
                     };
                     collected.bytes += batch.payload_size() + batch.messages.len() * (CHANGE_BYTES + batch.origin.overhead());
-                    let parser = self.collector.parser.clone();
-                    parsing.push_back(self.world.compute(move || Ok(parser.parse(batch))));
+                    let (parser, config) = (self.collector.parser.clone(), self.config.clone());
+                    parsing.push_back(self.world.compute(move || screen(parser.parse(batch), &config)));
                 }
                 Some(parsed) = parsing.next() => self.route(parsed?, collected),
-                else => return Ok(()),
+                else => return self.apply_table_settings(collected).await,
             }
             if collected.bytes >= room {
                 self.intake.fill();
@@ -117,14 +121,8 @@ impl Pipeline {
         let (now, mut last) = (self.world.now(), None::<(Arc<Route>, Result<String, String>)>);
         for mut change in parsed.changes {
             self.collector.stamp(&mut change, now);
-            if self.config.selection.is_narrowing() && !self.config.selection.wants(&change.route) && !change.is_bad() {
-                if !change.is_redriven() {
-                    continue;
-                }
-                change.refuse(
-                    "the redrive's --include or --exclude leaves it out; redrive without them, or with --discard"
-                        .to_owned(),
-                );
+            if self.config.selection.is_narrowing() && !admit(&mut change, &self.config) {
+                continue;
             }
             let members = match &self.tables.routes {
                 Some((_, template)) if !change.is_bad() => {
@@ -145,4 +143,77 @@ impl Pipeline {
         }
         collected.batches.push((Batch::clone(&parsed.batch), collected.changes.len()));
     }
+
+    /// A table is opened with the settings of its first change. That may be a tombstone, which has too
+    /// few names to match their pattern, or a change to another table that shares the folder.
+    async fn apply_table_settings(&mut self, collected: &Collected) -> Result<()> {
+        let (config, changes) = (self.config.clone(), &collected.changes);
+        if config.selection.settings.is_empty() {
+            return Ok(());
+        }
+        let routes = |members: &[usize]| {
+            let mut routes: Vec<_> = members.iter().map(|member| changes[*member].route.clone()).collect();
+            routes.dedup();
+            routes.retain(|route| config.selection.settings_of(route).is_some());
+            routes
+        };
+        let settled: Vec<_> = collected.routed.iter().map(|(folder, members)| (folder, routes(members))).collect();
+        let firsts =
+            settled.iter().filter_map(|(folder, routes)| Some(((*folder).clone(), Some(routes.first()?.clone()))));
+        self.tables.open_routed(firsts.collect::<Vec<_>>().into_iter(), &*self.intake.source).await?;
+        for (folder, routes) in settled {
+            let Some(lane) = self.tables.routed.get_mut(folder) else { continue };
+            for own in routes.iter().filter_map(|route| config.selection.settings_of(route)) {
+                // A table's own settings have none for other tables.
+                if !lane.config.selection.settings.is_empty() {
+                    lane.config = Arc::new(Config { memory: config.memory, ..own.clone() });
+                }
+                let drop = lane.config.decode.drop.union(&own.decode.drop);
+                if drop != lane.config.decode.drop {
+                    Arc::make_mut(&mut Arc::make_mut(&mut lane.config).decode).drop = drop;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Has each wanted change checked against its own table's `--drop`.
+fn screen(mut parsed: Parsed, config: &Config) -> Result<Parsed> {
+    let (selection, mut last) = (&config.selection, None::<(Arc<Route>, Option<&Options>)>);
+    if config.decode.drop.is_empty() && selection.settings.is_empty() && !parsed.changes.iter().any(Change::is_redriven)
+    {
+        return Ok(parsed);
+    }
+    for change in &mut parsed.changes {
+        last.take_if(|(route, _)| !Arc::ptr_eq(route, &change.route));
+        let (_, options) = last.get_or_insert_with(|| {
+            let options = &*selection.settings_of(&change.route).unwrap_or(config).decode;
+            (change.route.clone(), selection.wants(&change.route).then_some(options))
+        });
+        options.map_or(Ok(()), |options| change.screen(options))?;
+    }
+    Ok(parsed)
+}
+
+/// Applies `--include` and `--exclude`. False if the change is to be passed over.
+fn admit(change: &mut Change, config: &Config) -> bool {
+    if change.is_redriven() {
+        if !change.is_bad() && !config.selection.wants(&change.route) {
+            let why = "the redrive's --include or --exclude leaves it out; redrive without them, or with --discard";
+            change.refuse(why.to_owned());
+        }
+        return true;
+    }
+    if !change.is_unidentified() {
+        return config.selection.wants(&change.route);
+    }
+    let namings = change.namings(&config.decode);
+    config.selection.judge(&namings).unwrap_or_else(|| {
+        if !change.is_bad() && !matches!(namings[..], [Naming::Nameless]) {
+            change.refuse("it wraps events of a table that may be left out; check --envelope".to_owned());
+        }
+        change.withhold();
+        true
+    })
 }

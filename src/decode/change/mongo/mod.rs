@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use self::extended::{canonical, id_text, plain};
 use self::patch::Patch;
 use crate::decode::DropList;
-use crate::decode::json::{Object, member, members, quote, string};
+use crate::decode::json::{Object, member, members, quote, string, unquoted};
 use crate::record::{Column, Type, column_name, fold_name};
 
 pub const ID: &str = "_id";
@@ -36,7 +36,7 @@ fn inner(holder: &Value, name: &str) -> Result<Option<Map<String, Value>>, Strin
         Value::Null => Ok(None),
         Value::Object(fields) => Ok(Some(fields.clone())),
         other => serde_json::from_str(other.as_str().unwrap_or_default()).map_err(|error| {
-            format!("its {name:?} is not a JSON document ({error}); check the connector's transforms")
+            format!("its {name:?} is not a JSON document ({}); check the connector's transforms", unquoted(&error))
         }),
     }
 }
@@ -91,7 +91,7 @@ pub fn row(id: &Value, mut document: Value, drop: &DropList) -> Bytes {
     if let Some(fields) = document.as_object_mut().filter(|fields| !fields.contains_key(ID)) {
         fields.shift_insert(0, ID.to_owned(), id.clone());
     }
-    drop.apply_to_value(&mut document, &[]);
+    drop.apply_to_document(&mut document);
     let mut row = Object::default();
     row.push(&quote(ID), &quote(&id_text(id)));
     let is_ours = |name: &str| name.starts_with(['_', ' ', '.']) && [ID, DOCUMENT].contains(&fold_name(name).as_str());
@@ -118,21 +118,4 @@ pub fn patched(event: Event, earlier: &[u8], drop: &DropList) -> Result<Option<B
     let (Ok(mut document), Operation::Patch(patch)) = (document_in(earlier), event.operation) else { return Ok(None) };
     patch.apply(&mut document)?;
     Ok(Some(row(&event.id, document, drop)))
-}
-
-/// An event without the dropped fields, which are inside its strings.
-pub fn scrub(event: &[u8], drop: &DropList) -> Vec<u8> {
-    let Ok(mut whole) = serde_json::from_slice::<Value>(event) else { return event.to_vec() };
-    let root = if whole.get("payload").is_some() { "/payload" } else { "" };
-    for place in ["before", "after", "patch", "updateDescription/updatedFields"] {
-        let Some(holder) = whole.pointer_mut(&format!("{root}/{place}")) else { continue };
-        match holder.as_str().map(serde_json::from_str::<Value>) {
-            Some(Ok(mut document)) => {
-                drop.apply_to_value(&mut document, &["$set"]);
-                *holder = document.to_string().into();
-            }
-            _ => drop.apply_to_value(holder, &["$set"]),
-        }
-    }
-    whole.to_string().into_bytes()
 }
