@@ -8,6 +8,7 @@ use parquet::basic::{Compression, Encoding, Type as Physical, ZstdLevel};
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::schema::types::SchemaDescriptor;
 
+use super::footer;
 use crate::record::Keying;
 
 const SAMPLE: usize = 2048;
@@ -21,7 +22,9 @@ pub fn choose(schema: &SchemaDescriptor, sample: &RecordBatch, keying: &Keying) 
             parquet::file::properties::DEFAULT_CREATED_BY,
             env!("CARGO_PKG_VERSION")
         ))
+        .set_key_value_metadata(Some(vec![footer::calendar()]))
         .set_compression(Compression::ZSTD(ZstdLevel::default()))
+        // Not for pages: `footer` corrects only the bounds of chunks.
         .set_statistics_enabled(EnabledStatistics::Chunk)
         .set_write_batch_size(8192);
     if !keying.key.is_empty() {

@@ -14,7 +14,7 @@ use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::types::TypePtr;
 
 use super::partition::Key;
-use super::{encoding, stats};
+use super::{encoding, footer, stats};
 use crate::record::World;
 use crate::table::Definition;
 use crate::table::log::actions::Add;
@@ -53,7 +53,9 @@ impl Encoder {
                 }
             }
             for writer in leaves {
-                chunks.push(writer.close()?);
+                let mut chunk = writer.close()?;
+                footer::set_float_bounds(&mut chunk.close_mut().metadata)?;
+                chunks.push(chunk);
             }
         }
         Ok(chunks)
@@ -100,6 +102,7 @@ impl File {
         world: &World,
     ) -> Result<(String, PutPayload, Add)> {
         let metadata = self.writer.finish()?;
+        footer::set_type_order(self.writer.inner_mut(), metadata.file_metadata().schema_descr().num_columns())?;
         self.pieces.push(std::mem::take(self.writer.inner_mut()).into());
         let payload: PutPayload = self.pieces.into_iter().collect();
         let (partition_values, folder) = key.describe(&encoder.definition);

@@ -5,6 +5,7 @@
 
 mod encoding;
 mod file;
+mod footer;
 mod partition;
 mod spool;
 mod stats;

@@ -109,14 +109,13 @@ fn bound(statistics: &Statistics, kind: &Type, side: Side) -> Option<Bound> {
     fn pick<T>(values: &ValueStatistics<T>, side: Side) -> Option<&T> {
         if side == Side::Min { values.min_opt() } else { values.max_opt() }
     }
-    // Engines differ on where NaN sorts.
-    let real = |value: f64| (statistics.nan_count_opt() == Some(0)).then_some(Bound::Real(value));
     match statistics {
         Statistics::Boolean(values) => Some(Bound::Integer((*pick(values, side)?).into())),
         Statistics::Int32(values) => Some(Bound::Integer((*pick(values, side)?).into())),
         Statistics::Int64(values) => Some(Bound::Integer((*pick(values, side)?).into())),
-        Statistics::Float(values) => real((*pick(values, side)?).into()),
-        Statistics::Double(values) => real(*pick(values, side)?),
+        // A chunk that holds a NaN has no bounds, and so its file has none.
+        Statistics::Float(values) => Some(Bound::Real((*pick(values, side)?).into())),
+        Statistics::Double(values) => Some(Bound::Real(*pick(values, side)?)),
         Statistics::ByteArray(values) if *kind == Type::String => {
             Some(Bound::Text(pick(values, side)?.as_utf8().ok()?.to_owned()))
         }

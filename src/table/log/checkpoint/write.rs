@@ -1,9 +1,14 @@
 //! Writes a checkpoint from the one before it and the entries since, a few rows at a time.
+//!
+//! Every remove comes before the first add. Trino builds its next checkpoint by path alone, in row order, so a
+//! masked file's old remove after its add would drop the file.
 
+use std::io::{BufRead, BufReader, BufWriter, IntoInnerError, Seek};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use arrow_array::RecordBatch;
 use arrow_schema::{Schema, SchemaRef};
 use foldhash::HashMap;
 use object_store::MultipartUpload;
@@ -11,16 +16,21 @@ use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_writer::ArrowWriterOptions;
 use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
+use tempfile::SpooledTempFile;
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::record::{Backoff, Column, Type, arrow_fields};
+use crate::table::disk_failure;
 use crate::table::log::actions::{Action, DeletionVector};
 use crate::table::log::listing::Checkpoint;
 use crate::table::log::{Log, Version, Wanted};
-use crate::table::store::Creation;
+use crate::table::store::{Creation, Store};
 
 /// A larger checkpoint is uploaded in parts of this size, each of which is a billed request.
 const PART_BYTES: usize = 32 << 20;
+/// The compressed adds that wait in memory. More go to a temporary file.
+const DEFERRED_BYTES: usize = 8 << 20;
+const BATCH_ROWS: usize = 1024;
 
 /// The checkpoint, and how many actions it holds.
 pub async fn write(log: &Log, version: Version) -> Result<(Checkpoint, u64)> {
@@ -30,56 +40,108 @@ pub async fn write(log: &Log, version: Version) -> Result<(Checkpoint, u64)> {
         log.definition.as_ref().and_then(|definition| definition.file_retention().ok()).unwrap_or(Duration::MAX);
     let mut tombstones =
         Tombstones { expired: store.world.now().before(retention).millis(), kept_until: HashMap::default() };
-    let properties =
-        WriterProperties::builder().set_compression(Compression::SNAPPY).set_max_row_group_bytes(Some(8 << 20));
-    let options = ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
-    let mut writer = ArrowWriter::try_new_with_options(Vec::new(), schema(), options)?;
+    let (mut output, mut adds, mut count) = (Output::new(&log.store, &path)?, DeferredAdds::new()?, 0);
     let mut rows = arrow_json::ReaderBuilder::new(schema()).build_decoder()?;
-    let (mut count, mut upload): (u64, Option<Box<dyn MultipartUpload>>) = (0, None);
     let mut replay = log.replay(Some(version), Wanted::Everything);
     while let Some(mut actions) = replay.next().await? {
         actions.retain_mut(|action| tombstones.keep(action));
         count += actions.len() as u64;
+        actions.extract_if(.., |action| action.add.is_some()).try_for_each(|add| adds.push(&add))?;
         rows.serialize(&actions)?;
-        if rows.len() >= 1024 {
-            rows.flush()?.iter().try_for_each(|batch| writer.write(batch))?;
-        }
-        if writer.inner().len() >= PART_BYTES {
-            let upload = match &mut upload {
-                Some(upload) => upload,
-                none => none.insert(store.start_multipart(&path).await?),
-            };
-            upload.put_part(std::mem::take(writer.inner_mut()).into()).await?;
+        if rows.len() >= BATCH_ROWS {
+            output.write(rows.flush()?).await?;
         }
     }
-    rows.flush()?.iter().try_for_each(|batch| writer.write(batch))?;
-    writer.finish()?;
-    let mut size = writer.bytes_written() as u64;
-    let rest = bytes::Bytes::from(std::mem::take(writer.inner_mut()));
+    output.write(rows.flush()?).await?;
+    for batch in adds.into_batches()? {
+        output.write(Some(batch?)).await?;
+    }
+    let size = output.finish().await?;
+    Ok((Checkpoint { version, files: vec![(path, Some(size))] }, count))
+}
 
-    // Another writer's checkpoint is left alone, since a reader may be halfway through it.
-    if let Some(mut upload) = upload {
-        upload.put_part(rest.into()).await?;
-        // The store takes no condition on this kind of upload.
-        match store.head(&path).await? {
-            Some(found) => size = upload.abort().await.map(|()| found.size)?,
-            None => drop(upload.complete().await?),
+/// The adds, kept until every remove is written. Replaying the log twice would double the requests.
+struct DeferredAdds(BufWriter<zstd::Encoder<'static, SpooledTempFile>>);
+
+impl DeferredAdds {
+    fn new() -> Result<Self> {
+        Ok(Self(BufWriter::new(zstd::Encoder::new(SpooledTempFile::new(DEFERRED_BYTES), 1)?)))
+    }
+
+    fn push(&mut self, add: &Action) -> Result<()> {
+        serde_json::to_writer(&mut self.0, add).with_context(disk_failure)
+    }
+
+    fn into_batches(self) -> Result<arrow_json::Reader<impl BufRead>> {
+        let encoder = self.0.into_inner().map_err(IntoInnerError::into_error);
+        let mut file = encoder.and_then(zstd::Encoder::finish).with_context(disk_failure)?;
+        file.rewind()?;
+        let json = BufReader::new(zstd::Decoder::new(file)?);
+        Ok(arrow_json::ReaderBuilder::new(schema()).with_batch_size(BATCH_ROWS).build(json)?)
+    }
+}
+
+/// The checkpoint's Parquet file, which is uploaded as it grows.
+struct Output<'a> {
+    store: &'a Store,
+    path: &'a str,
+    writer: ArrowWriter<Vec<u8>>,
+    upload: Option<Box<dyn MultipartUpload>>,
+}
+
+impl<'a> Output<'a> {
+    fn new(store: &'a Store, path: &'a str) -> Result<Self> {
+        let properties =
+            WriterProperties::builder().set_compression(Compression::SNAPPY).set_max_row_group_bytes(Some(8 << 20));
+        let options = ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
+        Ok(Self {
+            store,
+            path,
+            writer: ArrowWriter::try_new_with_options(Vec::new(), schema(), options)?,
+            upload: None,
+        })
+    }
+
+    async fn write(&mut self, rows: Option<RecordBatch>) -> Result<()> {
+        rows.iter().try_for_each(|batch| self.writer.write(batch))?;
+        if self.writer.inner().len() >= PART_BYTES {
+            let upload = match &mut self.upload {
+                Some(upload) => upload,
+                none => none.insert(self.store.start_multipart(self.path).await?),
+            };
+            upload.put_part(std::mem::take(self.writer.inner_mut()).into()).await?;
         }
-    } else {
+        Ok(())
+    }
+
+    /// The size of the checkpoint in the store. Another writer's is left alone, since a reader may be halfway
+    /// through it.
+    async fn finish(self) -> Result<u64> {
+        let Self { store, path, mut writer, upload } = self;
+        writer.finish()?;
+        let size = writer.bytes_written() as u64;
+        let rest = bytes::Bytes::from(std::mem::take(writer.inner_mut()));
+        if let Some(mut upload) = upload {
+            upload.put_part(rest.into()).await?;
+            // The store takes no condition on this kind of upload.
+            return Ok(match store.head(path).await? {
+                Some(found) => upload.abort().await.map(|()| found.size)?,
+                None => upload.complete().await.map(|_| size)?,
+            });
+        }
         let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(1));
         for attempt in 1.. {
-            if let Creation::Created(_) = store.create(&path, rest.clone().into()).await? {
+            if let Creation::Created(_) = store.create(path, rest.clone().into()).await? {
                 break;
             }
-            if let Some(found) = store.head(&path).await? {
-                size = found.size;
-                break;
+            if let Some(found) = store.head(path).await? {
+                return Ok(found.size);
             }
             ensure!(attempt < 8, "the store keeps failing to write {path}");
             backoff.wait(&store.world).await;
         }
+        Ok(size)
     }
-    Ok((Checkpoint { version, files: vec![(path, Some(size))] }, count))
 }
 
 /// A tombstone only keeps a vacuum from its files. Each upsert leaves one for every file that it
