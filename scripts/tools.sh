@@ -17,6 +17,14 @@ install_python_tools() {
   cp scripts/requirements.txt "$tools/venv/requirements.txt"
 }
 
+# Installs just the packages of scripts/NAME.txt into .tools/NAME, which is put on PYTHONPATH only where it is wanted.
+install_python_folder() {
+  cmp -s "scripts/$1.txt" "$tools/$1/$1.txt" && return
+  rm -rf "${tools:?}/$1"
+  "$tools/venv/bin/pip" install --quiet --disable-pip-version-check --no-deps --target "$tools/$1" -r "scripts/$1.txt"
+  cp "scripts/$1.txt" "$tools/$1/$1.txt"
+}
+
 # A server that cannot be had is no failure here: the suites that need it say that they skipped.
 install_servers() {
   local installer
@@ -26,6 +34,20 @@ install_servers() {
   "$installer" create --quiet --yes --prefix "$tools/conda" --override-channels --channel conda-forge \
     --file scripts/servers.txt >&2 || return 0
   cp scripts/servers.txt "$tools/conda/servers.txt"
+}
+
+# Without its dependencies, since it runs on the Java that install_servers brings.
+install_trino() {
+  local installer
+  cmp -s scripts/trino.txt "$tools/trino/trino.txt" && return
+  if ! installer=$(command -v micromamba || command -v mamba || command -v conda); then
+    echo "Trino comes from conda-forge: install micromamba and run this again" >&2
+    return 1
+  fi
+  rm -rf "$tools/trino"
+  "$installer" create --quiet --yes --prefix "$tools/trino" --override-channels --channel conda-forge --no-deps \
+    --file scripts/trino.txt >&2
+  cp scripts/trino.txt "$tools/trino/trino.txt"
 }
 
 install_node_servers() {
