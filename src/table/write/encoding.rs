@@ -44,7 +44,9 @@ pub fn choose(schema: &SchemaDescriptor, sample: &RecordBatch, keying: &Keying) 
         // A dictionary of values that seldom repeat is slow to build and saves nothing.
         if !repeats(values) {
             properties = properties.set_column_dictionary_enabled(path.clone(), false);
-            if matches!(column.physical_type(), Physical::INT32 | Physical::INT64) {
+            // Trino 434 fails on a difference that does not fit the column's own type, such as 200 between two bytes.
+            let is_narrow = matches!(values.data_type(), DataType::Int8 | DataType::Int16);
+            if matches!(column.physical_type(), Physical::INT32 | Physical::INT64) && !is_narrow {
                 properties = properties.set_column_encoding(path.clone(), Encoding::DELTA_BINARY_PACKED);
             }
         }
