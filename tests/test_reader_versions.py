@@ -6,12 +6,11 @@ import math
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
-import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable
-from support.every_type import ROWS, SCHEMA, comparable, expected, records
-from support.program import ROOT, numbered
-from support.readers import actions, ids
+from support.checkpoints import start_from_a_checkpoint
+from support.every_type import ROWS, SCHEMA, comparable, expected, records, scattered
+from support.program import ROOT
 from support.versions import Refused, Release, with_datafusion, with_polars, with_pyarrow
 
 # By name: the packages, and how they read.
@@ -47,20 +46,6 @@ def assert_found(read, table, where, wanted):
     assert [row["id"] for row in read(table, where)] == wanted, where
 
 
-def start_from_a_checkpoint(table, land):
-    """Has `land` make the commit that a checkpoint follows, and deletes the entries that it replaces."""
-    log = table / "_delta_log"
-    version = int(max(log.glob("*.json")).stem) + 1
-    metadata = actions(table, "metaData")[-1]
-    metadata["configuration"]["delta.checkpointInterval"] = str(version + 1)
-    (log / f"{version:020}.json").write_text(json.dumps({"metaData": metadata}) + "\n")
-    land()
-    for path in log.glob("0*"):
-        if int(path.name[:20]) < version:
-            path.unlink()
-    return log / f"{version + 1:020}.checkpoint.parquet"
-
-
 def test_the_example_in_the_readme(alluvium, table, read):
     example = ROOT / "examples/orders.jsonl"
     alluvium.ingest(example, table)
@@ -80,6 +65,12 @@ def test_every_type_as_landed_compacted_and_checkpointed(alluvium, table, read, 
     assert_read(read, table, expected(range(2 * ROWS)))
     start_from_a_checkpoint(table, lambda: alluvium.land(records(range(2 * ROWS, 3 * ROWS)), table))
     assert_read(read, table, expected(range(3 * ROWS)))
+
+
+def test_integers_that_leap_across_their_range(alluvium, table, read):
+    schema, given, rows = scattered()
+    alluvium.land(given, table, "--schema", schema)
+    assert_read(read, table, rows)
 
 
 @FILTERING
@@ -155,42 +146,3 @@ def test_older_readers_refuse_deletion_vectors_and_show_no_masked_row(alluvium, 
     upsert_every_type(alluvium, table)
     with pytest.raises(Refused, match="(?i)deletionVectors"):
         read(table)
-
-
-def test_float_bounds_follow_the_type_defined_order(alluvium, table):
-    columns = {"zero": [0.0, 0.0], "minus_zero": [-0.0, -0.0], "plain": [2.0, -1.0], "nan": [1.0, "NaN"]}
-    given = [{name: values[row] for name, values in columns.items()} for row in range(2)]
-    for kind in "float", "double":
-        alluvium.land(given, table / kind, "--schema", ", ".join(f"{name} {kind}" for name in columns))
-        (add,) = actions(table / kind, "add")
-        group = pq.read_metadata(table / kind / add["path"]).row_group(0)
-        chunks = {group.column(index).path_in_schema: group.column(index).statistics for index in range(len(columns))}
-        assert [chunk.null_count for chunk in chunks.values()] == [0] * len(columns)
-        bounds = {"zero": [-0.0, 0.0], "minus_zero": [-0.0, 0.0], "plain": [-1.0, 2.0]}
-        in_footer = {name: [chunk.min, chunk.max] for name, chunk in chunks.items() if chunk.has_min_max}
-        stats = json.loads(add["stats"])
-        in_log = {name: [low, stats["maxValues"][name]] for name, low in stats["minValues"].items()}
-        assert comparable(in_footer) == comparable(in_log) == comparable(bounds)
-
-
-def test_every_file_names_its_calendar_for_spark(alluvium, table):
-    alluvium.land([*records(range(2)), "{broken"], table, "--schema", SCHEMA, "--flush-messages", 1)
-    alluvium.run("optimize", table)
-    files = list(table.rglob("*.parquet"))
-    assert [pq.read_metadata(path).metadata[b"org.apache.spark.version"] for path in files] == [b"3.0.0"] * 4
-
-
-def test_a_checkpoint_has_its_removes_before_its_adds(alluvium, table):
-    def upsert(start, stop):
-        return lambda: alluvium.land(numbered(start, stop, round=stop), table, "--key", "id", "--flush-messages", 2)
-
-    upsert(0, 6)()
-    # The second is built on the first, whose removes are older than the new adds.
-    for masked in 0, 2:
-        checkpoint = start_from_a_checkpoint(table, upsert(masked, masked + 1))
-        found = pq.read_table(checkpoint, columns=["add", "remove"]).to_pylist()
-        files = [(kind, row[kind]["path"]) for row in found for kind in row if row[kind]]
-        removes = masked // 2 + 1
-        assert [kind for kind, _ in files] == ["remove"] * removes + ["add"] * (3 + removes)
-        assert {path for _, path in files[:removes]} <= {path for _, path in files[removes:]}
-    assert ids(table) == list(range(6))

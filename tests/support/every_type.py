@@ -1,7 +1,8 @@
 """Records with a column of every type, at the ends of its range, and the rows that they must become."""
 
 import math
-from datetime import UTC, date, datetime
+import random
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 
 FIRST, LAST = "0001-01-01T00:00:00", "9999-12-31T23:59:59.999999"
@@ -72,6 +73,36 @@ def records(numbers):
 
 def expected(numbers):
     return [{name: value for name, (_, value) in pairs_in(number).items()} for number in numbers]
+
+
+def scattered(count=250):
+    """A schema, records and rows of the types that Parquet keeps as integers, too varied for a dictionary."""
+    chance = random.Random(1)
+
+    def spread(low, high):
+        return [low, high, *chance.sample(range(low + 1, high), count - 2)]
+
+    def signed(bits):
+        # A range cannot be longer than 2**63.
+        return [chance.getrandbits(bits) - 2 ** (bits - 1) for _ in range(count)]
+
+    last_micro = (datetime.max - datetime.min) // timedelta(microseconds=1)
+    times = [datetime.min + timedelta(microseconds=micros) for micros in spread(0, last_micro)]
+    columns = {
+        "id": range(count),
+        "int8": spread(-128, 127),
+        "int16": spread(-32768, 32767),
+        "int32": signed(32),
+        "int64": signed(64),
+        "cents": [Decimal(digits).scaleb(-2) for digits in spread(1 - 10**9, 10**9 - 1)],
+        "money": [Decimal(digits).scaleb(-4) for digits in spread(1 - 10**18, 10**18 - 1)],
+        "day": [time.date() for time in times],
+        "instant": [time.replace(microsecond=0, tzinfo=UTC) for time in times],
+        "wall": times,
+    }
+    rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+    schema = ", ".join(["id long", *(f"{name} {COLUMNS[name][0]}" for name in list(columns)[1:])])
+    return schema, [{name: str(value) for name, value in row.items()} for row in rows], rows
 
 
 def comparable(value):
