@@ -144,6 +144,6 @@ def test_sparse_lists_cannot_fill_the_memory(alluvium, table):
 
 def test_half_a_line_from_a_pipe_that_broke_off_does_not_land(alluvium, table):
     packer = zlib.compressobj(wbits=31)
-    cut = packer.compress(b"whole\nhal") + packer.flush(zlib.Z_SYNC_FLUSH)
+    cut = gzip.compress(b"whole\nhal") + packer.compress(b"f\nunchecked\n") + packer.flush(zlib.Z_SYNC_FLUSH)
     alluvium.ingest("-", table, "--format", "raw", stdin=cut, code=1)
     assert rows(table) == [{"value": b"whole"}]

@@ -8,7 +8,7 @@ import time
 
 import pytest
 from support.program import lines, numbered, wait_until
-from support.readers import actions, count, delta, ids, letters
+from support.readers import actions, count, delta, ids, letters, rows
 
 
 @pytest.fixture
@@ -69,7 +69,8 @@ def test_rotated_files_continue_under_their_new_names(alluvium, table, logs, mov
 def test_rotated_files_are_known_even_after_their_successors_were_read(alluvium, table, logs):
     for day in range(3):
         append(logs / "app.log", numbered(day * 2, day * 2 + 1))
-        alluvium.ingest(logs / "app.log", table)
+        log = alluvium.ingest(logs / "app.log", table)["log"]
+        assert (f"app.log.{day - 1}, whose last lines have not landed" in log) == (day > 0)
         append(logs / "app.log", numbered(day * 2 + 1, day * 2 + 2))
         os.rename(logs / "app.log", logs / f"app.log.{day}")
     alluvium.ingest(logs, table)
@@ -92,6 +93,17 @@ def test_a_folder_is_read_without_its_hidden_files_or_the_table_inside_it(alluvi
     append(logs / "_SUCCESS", b"done")
     for expected in (2, 0):
         assert alluvium.ingest(logs, logs / "table")["rows"] == expected
+
+
+def test_a_raw_line_that_grows_after_it_has_landed_is_named(alluvium, table, logs):
+    said = []
+    for part in (b"one\ntw", b"o\nthree", b"\r\nfour\n"):
+        append(logs / "a", part)
+        said.append(
+            "a:2: the line landed before it was whole" in alluvium.ingest(logs, table, "--format", "raw")["log"]
+        )
+    assert said == [False, True, False]
+    assert [row["value"] for row in rows(table, "value")] == [b"four", b"o", b"one", b"three", b"tw"]
 
 
 def test_a_gzip_file_that_is_still_being_written_continues(alluvium, table, logs):

@@ -71,10 +71,10 @@ macro_rules! fields {
     };
 }
 
-fields!(FileField { Offset = "offset", Hash = "hash", Replacements = "replacements" });
+fields!(FileField { Offset = "offset", Hash = "hash", Identity = "identity", Modified = "modified", Lineage = "lineage", Replacements = "replacements" });
 fields!(StreamField { Start = "start", Since = "since" });
 fields!(ShardField { Through = "through", Finished = "finished" });
-fields!(PartitionField { Offset = "", Epoch = "/epoch" });
+fields!(PartitionField { Offset = "", Epoch = "/epoch", LastPosition = "/last/position", LastGap = "/last/gap", LastHash = "/last/hash" });
 fields!(RoutedField { Id = "id", Version = "version" });
 fields!(EpochField { Position = "position", Time = "time", Server = "server", Arrival = "arrival" });
 fields!(TableField {
@@ -231,12 +231,14 @@ mod tests {
         for text in [
             "alluvium/a%2Fb%25/file/logs/app%23.log/offset",
             "alluvium/default/file/logs/app.log#displaced31/hash",
+            "alluvium/default/file/logs/app.log/identity",
             "alluvium/default/kinesis/clicks@1767225600000/since",
             "alluvium/default/kinesis/clicks@1767225600000/shardId-000000000001/sequence3",
             "alluvium/default/kinesis/clicks@1767225600000/shardId-000000000001/finished",
             "alluvium/default/kafka/start",
             "alluvium/default/kafka/start/7",
             "alluvium/default/kafka/clicks/7/epoch",
+            "alluvium/default/kafka/clicks/7/last/hash",
             "alluvium/default/table/shop/orders/version",
             "alluvium.upkeep/vacuum/every",
             "alluvium.epoch/2/time",

@@ -7,7 +7,7 @@ use bytes::{Bytes, BytesMut};
 use memchr::{memchr, memchr_iter};
 use xxhash_rust::xxh3::Xxh3Default;
 
-use super::position::{FileKey, Mark};
+use super::position::{FileKey, Mark, Position, Stamp};
 use super::text::{self, Text};
 use crate::record::frame::{self, Frame, Scan, Stop, Tail};
 use crate::record::{Batch, Format, MAX_RECORD_BYTES, Message, Origin, Positions, Timestamp, World, container};
@@ -51,12 +51,16 @@ impl Progress {
         let hash = if self.offset == 0 { 0 } else { (self.hasher.digest() >> 1) as i64 };
         Mark { offset: self.offset, hash }
     }
+
+    fn positions(&self, (key, stamp): &(FileKey, Stamp)) -> Positions {
+        key.at(Position { mark: self.mark(), stamp: *stamp })
+    }
 }
 
 pub struct Chunks {
     name: Arc<str>,
-    /// The file's key among the positions. A pipe has none.
-    key: Option<FileKey>,
+    /// The file's key among the positions, and its stamp. A pipe has none.
+    file: Option<(FileKey, Stamp)>,
     format: Format,
     world: World,
     /// Text that has been read and not handed on. It starts at `progress`.
@@ -77,11 +81,11 @@ struct Oversized {
 }
 
 impl Chunks {
-    pub fn new(name: String, key: Option<FileKey>, format: Format, world: World) -> Self {
+    pub fn new(name: String, file: Option<(FileKey, Stamp)>, format: Format, world: World) -> Self {
         let (name, buffer) = (name.into(), BytesMut::new());
         Self {
             name,
-            key,
+            file,
             format,
             world,
             buffer,
@@ -144,6 +148,12 @@ impl Chunks {
     /// The text is known to stop in mid-flow, so even a raw line needs its line end.
     pub fn cut_short(&mut self) {
         self.cut_short = true;
+    }
+
+    /// The raw line that landed before it was whole, if the first text after `skip` shows one.
+    pub fn split_line(&self) -> Option<u64> {
+        let goes_on = self.buffer.first().is_some_and(|next| !matches!(next, b'\r' | b'\n'));
+        (self.format == Format::Raw && self.progress.offset > 0 && goes_on).then_some(self.progress.lines + 1)
     }
 
     /// The line of a record that has begun and not ended.
@@ -264,18 +274,18 @@ impl Chunks {
     }
 
     fn batch(&self, data: Bytes, messages: Vec<Message>, start: Progress, oversized: Option<u64>) -> Batch {
-        let positions = self.key.as_ref().map(|key| key.at(self.progress.mark())).unwrap_or_default();
-        let (name, key, arrived) = (self.name.clone(), self.key.clone(), self.world.now());
+        let positions = self.file.as_ref().map(|file| self.progress.positions(file)).unwrap_or_default();
+        let (name, file, arrived) = (self.name.clone(), self.file.clone(), self.world.now());
         let lines = std::sync::OnceLock::new();
         let origin =
-            Chunk { name, key, data: data.clone(), start, arrived, oversized, header: self.header.clone(), lines };
+            Chunk { name, file, data: data.clone(), start, arrived, oversized, header: self.header.clone(), lines };
         Batch { data, messages, origin: Arc::new(origin), positions }
     }
 }
 
 struct Chunk {
     name: Arc<str>,
-    key: Option<FileKey>,
+    file: Option<(FileKey, Stamp)>,
     data: Bytes,
     start: Progress,
     arrived: Timestamp,
@@ -305,10 +315,10 @@ impl Origin for Chunk {
     }
 
     fn positions_after(&self, message: &Message) -> Positions {
-        let Some(key) = &self.key else { return Positions::new() };
+        let Some(file) = &self.file else { return Positions::new() };
         let mut progress = self.start.clone();
         progress.pass(&self.data[..message.end as usize]);
-        key.at(progress.mark())
+        progress.positions(file)
     }
 
     fn header(&self, _: &Message) -> Option<&[u8]> {
@@ -316,8 +326,8 @@ impl Origin for Chunk {
     }
 
     fn is_covered(&self, message: &Message, positions: &Positions) -> bool {
-        let landed = self.key.as_ref().filter(|_| !positions.is_empty()).and_then(|key| key.stored(positions));
-        landed.is_some_and(|landed| self.start.offset + u64::from(message.start) < landed.offset)
+        let landed = self.file.as_ref().filter(|_| !positions.is_empty()).and_then(|(key, _)| key.offset(positions));
+        landed.is_some_and(|landed| self.start.offset + u64::from(message.start) < landed)
     }
 
     fn size(&self, message: &Message) -> u64 {

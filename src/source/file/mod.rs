@@ -1,28 +1,36 @@
 //! Files, folders and pipes.
 //!
 //! A file's position is how much of its text has landed, and a hash of that text. Both count
-//! bytes after decompression, so a rotated log is still known once it is compressed.
+//! bytes after decompression, so a rotated log is still known once it is compressed. No row is handed
+//! on before the checksum that covers it has passed.
 
 mod chunks;
+mod listing;
+mod matching;
+mod members;
 mod pipe;
 mod plan;
 mod position;
+mod rotation;
 mod sample;
+mod spool;
 mod text;
 
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
 use futures::future::BoxFuture;
 use tokio::sync::mpsc;
 
 use self::chunks::Chunks;
+use self::members::{Checksums, Verified};
 pub use self::pipe::Pipe;
 use self::plan::{Plan, Step};
-use self::position::FileKey;
 use super::{Delivery, Event, Source};
 use crate::meter::Meter;
 use crate::record::frame::Tail;
@@ -42,11 +50,13 @@ struct Reader {
     format: Format,
     world: World,
     meter: Arc<Meter>,
+    verified: Verified,
 }
 
 impl Files {
     pub fn new(root: PathBuf, pipeline: String, format: Format, world: World, meter: Arc<Meter>) -> Self {
-        Self { reader: Reader { root, pipeline, format, world, meter }, batches: None, stopped: false }
+        let reader = Reader { root, pipeline, format, world, meter, verified: Verified::default() };
+        Self { reader, batches: None, stopped: false }
     }
 }
 
@@ -71,14 +81,9 @@ impl Source for Files {
 
     /// An offset means nothing once its file has been replaced, and follows one that was renamed.
     fn verify(&self, table: &Positions, root: &Positions) -> BoxFuture<'static, Result<Positions>> {
-        let is_ahead = |key: FileKey| key.stored(table) != key.stored(root);
-        let mut ahead = table.clone();
-        ahead.retain(|id, _| FileKey::of(id, &self.reader.pipeline).is_some_and(is_ahead));
-
-        let reader = self.reader.clone();
-        Box::pin(
-            self.reader.world.compute(move || Ok(if ahead.is_empty() { ahead } else { reader.plan(&ahead)?.reached })),
-        )
+        let (Reader { root: path, pipeline, format, .. }, table, root) =
+            (self.reader.clone(), table.clone(), root.clone());
+        Box::pin(self.reader.world.compute(move || plan::reached(&path, &pipeline, format, &table, &root)))
     }
 
     async fn next(&mut self) -> Result<Event> {
@@ -115,12 +120,13 @@ impl Reader {
         'plan: loop {
             let plan = self.plan(&positions)?;
             plan.remarks.iter().for_each(|remark| tracing::info!("{remark}"));
+            plan.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
             let mut send = |batch: Batch| {
                 positions.extend(batch.positions.clone());
                 sender.blocking_send(Ok(batch)).ok().context("the pipeline stopped reading")
             };
             self.meter.input_read.store(0, Ordering::Relaxed);
-            self.meter.input_size.store(plan.steps.iter().map(|step| step.size).sum(), Ordering::Relaxed);
+            self.meter.input_size.store(plan.steps.iter().map(|step| step.file.size).sum(), Ordering::Relaxed);
             // Renames go first and together: a new file's position may overwrite the very entry
             // that identifies the file that it displaced.
             if !plan.moves.is_empty() {
@@ -128,7 +134,7 @@ impl Reader {
             }
             for step in &plan.steps {
                 let read = self.read_file(step, &mut send);
-                if let Read::Swapped = read.with_context(|| format!("cannot read {}", step.shown))? {
+                if let Read::Swapped = read.with_context(|| format!("cannot read {}", step.file.shown))? {
                     continue 'plan;
                 }
             }
@@ -136,37 +142,56 @@ impl Reader {
         }
     }
 
-    fn read_file(&self, step: &Step, send: &mut dyn FnMut(Batch) -> Result<()>) -> Result<Read> {
-        let Some(file) = step.open()? else { return Ok(Read::Swapped) };
-        let mut text = text::open(text::Counted(file, self.meter.clone()), self.format)?;
-        let mut chunks = Chunks::new(step.shown.clone(), Some(step.key.clone()), self.format, self.world.clone());
-        if chunks.skip(&mut text, step.from.offset)? != step.from {
-            return Ok(Read::Swapped);
+    fn read_file(&self, Step { file, from }: &Step, send: &mut dyn FnMut(Batch) -> Result<()>) -> Result<Read> {
+        let (Some(opened), shown) = (file.open()?, &file.shown) else { return Ok(Read::Swapped) };
+        let now = opened.metadata()?;
+        let version = position::hash(&[file.stamp.identity, now.len() as i64, now.ctime(), now.ctime_nsec()]);
+        let checksums = Checksums::BeforeText(self.verified.in_file(version as u64));
+        let mut text = text::of_file(opened, Some(self.meter.clone()), self.format, checksums)?;
+        let mut chunks =
+            Chunks::new(shown.clone(), Some((file.key.clone(), from.stamp)), self.format, self.world.clone());
+        match chunks.skip(&mut text, from.mark.offset) {
+            Ok(reached) if reached == from.mark => {}
+            // A position may be in the middle of a member that is not whole.
+            Ok(_) => return text.read(&mut [0]).map_or_else(|error| stop_reading(shown, error), |_| Ok(Read::Swapped)),
+            Err(error) => return stop_reading(shown, error),
+        }
+        let mut filled = chunks.fill(&mut text);
+        if let Some(line) = chunks.split_line() {
+            tracing::warn!(
+                "{shown}:{line}: the line landed before it was whole, and its rest lands as a row of its own; \
+                 have the writer append whole lines"
+            );
         }
         loop {
-            let tail = match chunks.fill(&mut text) {
-                Ok(tail) => tail,
-                Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => {
-                    tracing::warn!(
-                        "{} ends in the middle of its compressed data; run again when it is whole",
-                        step.shown
-                    );
-                    chunks.cut_short();
-                    Tail::Paused
-                }
-                Err(error) => return Err(error.into()),
-            };
-            while let Some(batch) = chunks.take(tail) {
+            if filled.is_err() {
+                chunks.cut_short();
+            }
+            while let Some(batch) = chunks.take(*filled.as_ref().unwrap_or(&Tail::Paused)) {
                 send(batch)?;
             }
             chunks.check()?;
-            if tail == Tail::Paused {
-                break;
+            match filled {
+                Ok(Tail::More) => filled = chunks.fill(&mut text),
+                Ok(_) => break,
+                Err(error) => return stop_reading(shown, error),
             }
         }
         if let Some(line) = chunks.waiting_line() {
-            tracing::warn!("{}:{line}: the last record is not finished; it waits for a later run", step.shown);
+            tracing::warn!("{shown}:{line}: the last record is not finished; it waits for a later run");
         }
         Ok(Read::Done)
+    }
+}
+
+/// Compressed data that is cut short may still be being written, so it does not fail the run.
+fn stop_reading(shown: &str, error: io::Error) -> Result<Read> {
+    match error.kind() {
+        ErrorKind::UnexpectedEof => {
+            tracing::warn!("{shown}: {error}; the rest waits, so run again when the file is whole, or mend it");
+            Ok(Read::Done)
+        }
+        ErrorKind::InvalidData => Err(anyhow!("{error}; put a sound copy in the file's place, and run again")),
+        _ => Err(error.into()),
     }
 }

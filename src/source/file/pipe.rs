@@ -1,11 +1,17 @@
 //! Standard input, or a named pipe. It has no positions: what is read exists nowhere else.
+//!
+//! One thread takes bytes from the pipe, and another turns them into text. A stop ends only the first, so
+//! all that was taken is either handed on or reported.
 
-use std::io::{self, Read};
+use std::io::{self, Cursor, ErrorKind, Read};
 use std::path::PathBuf;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use async_trait::async_trait;
 use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
 
 use super::chunks::Chunks;
 use super::sample;
@@ -16,6 +22,8 @@ use crate::source::{Delivery, Event, Source};
 
 const READ_BYTES: usize = 64 << 10;
 const QUEUED_READS: usize = 16;
+/// After a stop the pipe's thread may be blocked for good, so it is waited for only this long.
+const LAST_READ: Duration = Duration::from_millis(100);
 
 pub struct Pipe {
     /// `None` is standard input.
@@ -25,7 +33,7 @@ pub struct Pipe {
     chunks: Chunks,
     reads: Option<mpsc::Receiver<io::Result<Vec<u8>>>>,
     tail: Tail,
-    stopping: bool,
+    stop: CancellationToken,
     /// Set once the input is known to be in the right format.
     recognised: bool,
     /// A read that failed, reported after everything before it has been handed on.
@@ -43,7 +51,7 @@ impl Pipe {
             chunks,
             reads: None,
             tail: Tail::More,
-            stopping: false,
+            stop: CancellationToken::new(),
             recognised: format == Format::Raw,
             failure: None,
         }
@@ -69,22 +77,55 @@ impl Pipe {
     }
 }
 
-fn read_all(path: Option<PathBuf>, format: Format, sender: &mpsc::Sender<io::Result<Vec<u8>>>) -> io::Result<()> {
-    let mut text = match path {
-        Some(path) => text::open(std::fs::File::open(path)?, format)?,
-        None => text::open(io::stdin(), format)?,
+fn take_bytes(
+    path: Option<PathBuf>,
+    stop: &CancellationToken,
+    sender: &SyncSender<io::Result<Vec<u8>>>,
+) -> io::Result<()> {
+    let mut pipe: Box<dyn Read> = match path {
+        Some(path) => Box::new(std::fs::File::open(path)?),
+        None => Box::new(io::stdin()),
     };
     let mut buffer = vec![0; READ_BYTES];
-    // Room is taken before the read, so that a stop never strands bytes that were read.
-    while let Ok(room) = futures::executor::block_on(sender.reserve()) {
-        match text.read(&mut buffer) {
-            Ok(0) => break,
-            Ok(count) => room.send(Ok(buffer[..count].to_vec())),
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) => return Err(error),
+    while !stop.is_cancelled() {
+        match pipe.read(&mut buffer) {
+            Ok(count) if count == 0 || sender.send(Ok(buffer[..count].to_vec())).is_err() => break,
+            Err(error) if error.kind() != ErrorKind::Interrupted => return Err(error),
+            _ => {}
         }
     }
     Ok(())
+}
+
+/// The bytes that have been taken from the pipe.
+struct Taken {
+    reads: Receiver<io::Result<Vec<u8>>>,
+    current: Cursor<Vec<u8>>,
+    stop: CancellationToken,
+}
+
+impl Read for Taken {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.current.position() == self.current.get_ref().len() as u64 {
+            let was_stopped = self.stop.is_cancelled();
+            match self.reads.recv_timeout(LAST_READ) {
+                Ok(bytes) => self.current = Cursor::new(bytes?),
+                Err(RecvTimeoutError::Timeout) if !was_stopped => {}
+                Err(_) => break,
+            }
+        }
+        self.current.read(buffer)
+    }
+}
+
+fn send_text(taken: Taken, format: Format, sender: &mpsc::Sender<io::Result<Vec<u8>>>) -> io::Result<()> {
+    let (mut text, mut buffer) = (text::of_pipe(Box::new(taken), format)?, vec![0; READ_BYTES]);
+    loop {
+        let count = text.read(&mut buffer)?;
+        if count == 0 || sender.blocking_send(Ok(buffer[..count].to_vec())).is_err() {
+            return Ok(());
+        }
+    }
 }
 
 #[async_trait]
@@ -97,9 +138,15 @@ impl Source for Pipe {
         if self.reads.is_none() {
             let (sender, receiver) = mpsc::channel(QUEUED_READS);
             self.reads = Some(receiver);
-            let (path, format) = (self.path.clone(), self.format);
+            let ((bytes, reads), path, stop) = (sync_channel(QUEUED_READS), self.path.clone(), self.stop.clone());
+            let (taken, format) = (Taken { reads, current: Cursor::default(), stop: stop.clone() }, self.format);
             std::thread::Builder::new().name("pipe".into()).spawn(move || {
-                if let Err(error) = read_all(path, format, &sender) {
+                if let Err(error) = take_bytes(path, &stop, &bytes) {
+                    let _ = bytes.send(Err(error));
+                }
+            })?;
+            std::thread::Builder::new().name("pipe text".into()).spawn(move || {
+                if let Err(error) = send_text(taken, format, &sender) {
                     let _ = sender.blocking_send(Err(error));
                 }
             })?;
@@ -117,18 +164,19 @@ impl Source for Pipe {
             self.chunks.check().with_context(|| format!("cannot read {}", self.name))?;
             let Some(reads) = self.reads.as_mut().filter(|_| self.tail != Tail::Closed) else {
                 return match self.failure.take() {
+                    Some(error) if matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::InvalidData) => {
+                        let verb = if self.stop.is_cancelled() { "stopped reading" } else { "cannot read" };
+                        Err(anyhow!(
+                            "{verb} {}: {error}; no row lands before its checksum has passed, so send it again from that byte",
+                            self.name
+                        ))
+                    }
                     Some(error) => Err(error).with_context(|| format!("cannot read {}", self.name)),
                     None => Ok(Event::End),
                 };
             };
             let mut received = Vec::new();
-            let all = reads.recv_many(&mut received, QUEUED_READS);
-            // After a stop the reading thread may be blocked for good, so it is not waited for.
-            let count = match self.stopping {
-                false => all.await,
-                true => tokio::time::timeout(std::time::Duration::from_millis(100), all).await.unwrap_or(0),
-            };
-            if count == 0 {
+            if reads.recv_many(&mut received, QUEUED_READS).await == 0 {
                 self.tail = Tail::Closed;
             }
             for read in received {
@@ -144,10 +192,7 @@ impl Source for Pipe {
     }
 
     fn stop(&mut self) {
-        self.stopping = true;
-        if let Some(reads) = &mut self.reads {
-            reads.close();
-        }
+        self.stop.cancel();
     }
 
     async fn check(&mut self, _: &Positions) -> Result<String> {

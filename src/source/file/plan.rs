@@ -1,23 +1,17 @@
-//! Decides where each file continues, by comparing the files with the table's positions.
+//! Decides what is read from each file, and which of the table's positions move to other names.
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::io::ErrorKind;
+use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 
-use super::chunks::Progress;
-use super::position::{FileKey, Mark, stored_marks};
-use super::sample;
-use super::text;
-use crate::record::frame::{self, Frame, Tail};
-use crate::record::{FileField, FileId, Format, Positions};
+use super::listing::{self, Listed};
+use super::matching::{self, Match, Matches, Rest};
+use super::members::{Checksums, Verified};
+use super::position::{self, FileKey, Mark, Position};
+use super::{rotation, sample, text};
+use crate::record::{FileField, Format, Positions};
 
-const ESCAPED: &AsciiSet = &CONTROLS.add(b'%').add(b'#');
 /// How many replaced files are remembered for each path, since they may yet turn up elsewhere.
 const GENERATIONS: i64 = 32;
 
@@ -27,187 +21,119 @@ pub struct Plan {
     pub steps: Vec<Step>,
     /// Positions that change because files were renamed or replaced.
     pub moves: Positions,
-    /// How much of each file, under its present name, has landed.
-    pub reached: Positions,
     pub remarks: Vec<String>,
+    pub warnings: Vec<String>,
     pub files: usize,
 }
 
 pub struct Step {
-    pub shown: String,
-    pub key: FileKey,
-    pub from: Mark,
-    pub size: u64,
-    path: PathBuf,
-    inode: u64,
-}
-
-impl Step {
-    /// The file, unless its path has been given to another since the plan was made.
-    pub fn open(&self) -> io::Result<Option<File>> {
-        let Some(file) = open(&self.path)? else { return Ok(None) };
-        Ok((file.metadata()?.ino() == self.inode).then_some(file))
-    }
-}
-
-fn open(path: &Path) -> io::Result<Option<File>> {
-    match File::open(path) {
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
-        other => other.map(Some),
-    }
+    pub file: Listed,
+    pub from: Position,
 }
 
 impl Plan {
     pub fn new(root: &Path, pipeline: &str, format: Format, positions: &Positions) -> Result<Self> {
-        // Marks that no file at hand has been matched with yet.
-        let mut unclaimed = stored_marks(pipeline, positions);
-        let files = list(root, &pipeline.into())?;
-        let mut plan = Plan { files: files.len(), ..Plan::default() };
-
-        let mut found = Vec::new();
-        for step in &files {
-            let own: Vec<Mark> = unclaimed.get(&step.key).copied().into_iter().collect();
-            let matched = find_mark(&step.path, &own, format).with_context(|| format!("cannot read {}", step.shown))?;
-            if matched.is_some() {
-                unclaimed.remove(&step.key);
-            }
-            found.push(matched);
-        }
-
+        let (files, former) =
+            (listing::list(root, &pipeline.into())?, Vec::from_iter(FileKey::all(pipeline, positions)));
+        let Matches { found, unclaimed, doubts } =
+            matching::find(&files, position::stored(pipeline, positions), &former, format)?;
+        let mut plan = Plan { files: files.len(), warnings: doubts, ..Plan::default() };
+        // These go over the cleared ones, since one file may take the name that another has left.
         let mut renamed = Positions::new();
-        let mut marks: Vec<Mark> = unclaimed.values().copied().collect();
-        marks.sort();
-        for (step, found) in files.iter().zip(&mut found).filter(|(_, found)| found.is_none()) {
-            let matched =
-                find_mark(&step.path, &marks, format).with_context(|| format!("cannot read {}", step.shown))?;
-            let Some((mark, _)) = matched else { continue };
-            // A file that is still in its old place has been copied, and a copy is a new file.
-            let gone = |(key, stored): &(&FileKey, &Mark)| **stored == mark && !still_holds(&key.file, mark, format);
-            if let Some(old) = unclaimed.iter().find(gone).map(|(key, _)| key.clone()) {
-                let was = &old.file.path;
-                plan.remarks.push(format!("{} starts with what has landed from {was}, and continues it", step.shown));
-                unclaimed.remove(&old);
-                plan.moves.extend(old.at(Mark::default()));
-                renamed.extend(step.key.at(mark));
-                *found = matched;
+        for (file, found) in files.into_iter().zip(found) {
+            if let Some(Match { key, position, .. }) = found.as_ref().filter(|found| found.key != file.key) {
+                let was = &key.file.path;
+                plan.remarks.push(format!("{} starts with what has landed from {was}, and continues it", file.shown));
+                plan.moves.extend(key.cleared());
+                renamed.extend(file.key.at(*position));
             }
-        }
-
-        for (mut step, found) in files.into_iter().zip(found) {
-            if let Some(old) = unclaimed.get(&step.key) {
+            if let Some(old) = unclaimed.get(&file.key) {
                 if found.is_none() {
                     let remark = "no longer starts with what has landed from it, so all of it lands as new";
-                    plan.remarks.push(format!("{} {remark}", step.shown));
+                    plan.remarks.push(format!("{} {remark}", file.shown));
                 }
-                let counter = step.key.id(FileField::Replacements);
+                if root.is_file() {
+                    plan.warnings.extend(left_behind(&file, old, format));
+                }
+                let counter = file.key.id(FileField::Replacements);
                 let count = positions.get(&counter).copied().unwrap_or(0);
                 plan.moves.insert(counter, count + 1);
-                plan.moves.extend(step.key.at(Mark::default()));
-                let mut displaced = step.key.clone();
+                plan.moves.extend(file.key.cleared());
+                let mut displaced = file.key.clone();
                 displaced.file.displaced = Some(count.rem_euclid(GENERATIONS) as u8);
                 renamed.extend(displaced.at(*old));
             }
-            plan.reached.extend(found.iter().flat_map(|(mark, _)| step.key.at(*mark)));
-            match found {
-                Some((_, Rest::Nothing)) => continue,
-                Some((mark, Rest::More)) => step.from = mark,
-                None if format != Format::Raw => refuse_other_formats(&step, format)?,
-                None => {}
-            }
-            plan.steps.push(step);
+            let from = match found {
+                Some(Match { rest: Rest::Nothing, .. }) => continue,
+                Some(Match { position, .. }) => position,
+                None => {
+                    refuse_other_formats(&file, format)?;
+                    Position { mark: Mark::default(), stamp: file.stamp }
+                }
+            };
+            plan.steps.push(Step { file, from });
         }
         plan.moves.extend(renamed);
         Ok(plan)
     }
 }
 
-/// The files under `root` in order of name, without hidden ones and without Delta tables.
-fn list(root: &Path, pipeline: &Arc<str>) -> Result<Vec<Step>> {
-    let wanted = |entry: &walkdir::DirEntry| {
-        let hidden = matches!(entry.file_name().as_bytes().first(), Some(b'.' | b'_'));
-        entry.depth() == 0 || !(hidden || entry.path().join("_delta_log").is_dir())
+/// How much of each file, under its present name, one of many tables has beyond what their root has.
+pub fn reached(path: &Path, pipeline: &str, format: Format, table: &Positions, root: &Positions) -> Result<Positions> {
+    let ahead = position::ahead(pipeline, table, root);
+    if ahead.is_empty() {
+        return Ok(Positions::new());
+    }
+    let files = listing::list(path, &pipeline.into())?;
+    let former: Vec<_> = FileKey::all(pipeline, root).chain(FileKey::all(pipeline, table)).collect();
+    let found = matching::find(&files, ahead, &former, format)?.found;
+    Ok(files.iter().zip(found).filter_map(|(file, found)| Some(file.key.at(found?.position))).flatten().collect())
+}
+
+/// A warning, if the file that was at this one's path lies beside it with lines that have not landed.
+fn left_behind(file: &Listed, old: &Position, format: Format) -> Option<String> {
+    let (folder, name) = (file.path.parent()?, matching::split(&file.key).1);
+    let paths = folder.read_dir().ok()?.flatten().map(|entry| entry.path()).filter(|path| path.is_file());
+    let rotated = paths.filter_map(|path| Listed::new(&path, &file.key.pipeline).ok()).find(|other| {
+        let other_name = matching::split(&other.key).1;
+        let is_rotation = other.stamp.identity == old.stamp.identity
+            || rotation::uncompressed(other_name) == name
+            || rotation::originals(other_name).iter().any(|original| original == name);
+        is_rotation
+            && matching::agreeing(&other.path, &[old.mark], format).is_ok_and(|found| found == [(0, Rest::More)])
+    })?;
+    Some(format!(
+        "{} was rotated to {}, whose last lines have not landed; give their folder in place of the file",
+        file.shown, rotated.shown
+    ))
+}
+
+fn refuse_other_formats(file: &Listed, format: Format) -> Result<()> {
+    if format == Format::Raw {
+        return Ok(());
+    }
+    let wrong_format = |checksums| {
+        let mut sample = Vec::new();
+        let read = listing::open(&file.path).and_then(|file| {
+            let Some(file) = file else { return Ok(()) };
+            text::read_some(
+                &mut text::of_file(file, None, format, checksums)?,
+                sample::SAMPLE_BYTES as u64,
+                &mut sample,
+            )
+        });
+        match read {
+            // Damage is reported when the file is read.
+            Err(error) if error.kind() != ErrorKind::InvalidData => Err(error),
+            _ => Ok(sample::wrong_format(&sample, format)),
+        }
+        .with_context(|| format!("cannot read {}", file.shown))
     };
-    let mut steps = Vec::new();
-    let mut seen = std::collections::BTreeSet::new();
-    for entry in walkdir::WalkDir::new(root).follow_links(true).sort_by_file_name().into_iter().filter_entry(wanted) {
-        let entry = match entry {
-            Ok(entry) => entry,
-            // A link that leads nowhere or in a circle, or a file that went away just now.
-            Err(error) if error.depth() > 0 && error.io_error().is_none_or(|io| io.kind() == ErrorKind::NotFound) => {
-                continue;
-            }
-            Err(error) => {
-                let cause = error.io_error().map_or_else(|| error.to_string(), ToString::to_string);
-                bail!(
-                    "cannot read {}: {cause}; check the path and its permissions",
-                    error.path().unwrap_or(root).display()
-                );
-            }
-        };
-        if !entry.file_type().is_file() {
-            continue;
-        }
-        let shown = entry.path().display().to_string();
-        let path = fs::canonicalize(entry.path()).with_context(|| format!("cannot read {shown}"))?;
-        let metadata = fs::metadata(&path).with_context(|| format!("cannot read {shown}"))?;
-        let escaped = percent_encode(path.as_os_str().as_bytes(), ESCAPED).to_string();
-        let key = FileKey { pipeline: pipeline.clone(), file: FileId { path: escaped.into(), displaced: None } };
-        if seen.insert(key.clone()) {
-            steps.push(Step { shown, key, from: Mark::default(), size: metadata.len(), path, inode: metadata.ino() });
-        }
-    }
-    Ok(steps)
-}
-
-#[derive(Clone, Copy)]
-enum Rest {
-    Nothing,
-    More,
-}
-
-/// The furthest of the sorted `marks` that the file's text agrees with, and what follows it.
-fn find_mark(path: &Path, marks: &[Mark], format: Format) -> io::Result<Option<(Mark, Rest)>> {
-    let (Some(last), Some(file)) = (marks.last(), open(path)?) else { return Ok(None) };
-    let mut text = text::open(file, format)?;
-    let (mut progress, mut found) = (Progress::default(), None);
-    for mark in marks {
-        match progress.read_to(&mut text, mark.offset)? {
-            reached if reached == *mark => found = Some((*mark, Rest::More)),
-            reached if reached.offset < mark.offset => return Ok(found),
-            _ => {}
-        }
-    }
-    if let Some((mark, rest)) = &mut found
-        && mark == last
+    // Damaged text may look like anything, but verifying it is worth its cost only once it looks wrong.
+    if wrong_format(Checksums::AfterText)?.is_some()
+        && let Some(why) = wrong_format(Checksums::BeforeText(Verified::default()))?
     {
-        let mut tail = Vec::new();
-        text::read_some(&mut text, 64, &mut tail)?;
-        let only_separators = match format {
-            Format::Json => frame::next(&tail, 0, Tail::Closed) == Frame::Nothing,
-            Format::Avro => tail.is_empty(),
-            Format::Raw => matches!(&tail[..], b"" | b"\n" | b"\r\n"),
-        };
-        if tail.len() < 64 && only_separators {
-            *rest = Rest::Nothing;
-        }
+        bail!("{} {why}", file.shown);
     }
-    Ok(found)
-}
-
-fn still_holds(file: &FileId, mark: Mark, format: Format) -> bool {
-    let path = PathBuf::from(std::ffi::OsString::from_vec(percent_decode_str(&file.path).collect()));
-    file.displaced.is_none() && path.is_file() && matches!(find_mark(&path, &[mark], format), Ok(Some(_)))
-}
-
-fn refuse_other_formats(step: &Step, format: Format) -> Result<()> {
-    let mut sample = Vec::new();
-    let read = open(&step.path).and_then(|file| match file {
-        Some(file) => text::read_some(&mut text::open(file, format)?, sample::SAMPLE_BYTES as u64, &mut sample),
-        None => Ok(()),
-    });
-    read.with_context(|| format!("cannot read {}", step.shown))?;
-    match sample::wrong_format(&sample, format) {
-        Some(why) => bail!("{} {why}", step.shown),
-        None => Ok(()),
-    }
+    Ok(())
 }

@@ -1,25 +1,39 @@
 //! Turns a file's bytes into its text: decompressed, and for JSON in UTF-8.
 
-use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::fs::File;
+use std::io::{self, Cursor, Read, Seek, SeekFrom};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use flate2::bufread::GzDecoder;
 
+use super::members::{Checksums, Codec, Input, Members, Verified};
+use super::spool::Spool;
 use crate::meter::Meter;
 use crate::record::Format;
 
 pub type Text = Box<dyn Read + Send>;
 
-pub fn open(input: impl Read + Send + 'static, format: Format) -> io::Result<Text> {
-    let (head, input) = peek(Box::new(input))?;
-    let text: Text = match head[..] {
-        [0x1F, 0x8B, ..] => Box::new(Members(Some(GzDecoder::new(BufReader::with_capacity(1 << 16, input))))),
-        // The second is a skippable frame, which parallel compressors put first.
-        [0x28, 0xB5, 0x2F, 0xFD] | [0x50..=0x5F, 0x2A, 0x4D, 0x18] => Box::new(zstd::Decoder::new(input)?),
-        _ => input,
-    };
+pub fn of_file(mut file: File, meter: Option<Arc<Meter>>, format: Format, checksums: Checksums) -> io::Result<Text> {
+    let mut head = Vec::new();
+    (&file).take(4).read_to_end(&mut head)?;
+    file.rewind()?;
+    let file = Box::new(Counted { file, position: 0, meter });
+    match Codec::of(&head) {
+        Some(codec) => in_utf8(Box::new(Members::new(file, codec, checksums)), format),
+        None => in_utf8(file, format),
+    }
+}
+
+pub fn of_pipe(pipe: Text, format: Format) -> io::Result<Text> {
+    let ((head, pipe), checksums) = (peek(pipe)?, Checksums::BeforeText(Verified::default()));
+    match Codec::of(&head) {
+        Some(codec) => in_utf8(Box::new(Members::new(Box::new(Spool::new(pipe)), codec, checksums)), format),
+        None => in_utf8(pipe, format),
+    }
+}
+
+fn in_utf8(text: Text, format: Format) -> io::Result<Text> {
     if format != Format::Json {
         return Ok(text);
     }
@@ -37,32 +51,6 @@ pub fn open(input: impl Read + Send + 'static, format: Format) -> io::Result<Tex
     Ok(Box::new(DecodeReaderBytesBuilder::new().encoding(Some(encoding)).strip_bom(true).build(text)))
 }
 
-/// The members of a gzip file. Tapes and some archivers pad them with zeros, which gzip allows.
-struct Members(Option<GzDecoder<BufReader<Text>>>);
-
-impl Read for Members {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while let Some(member) = &mut self.0 {
-            let damaged = |error: io::Error| match error.kind() {
-                io::ErrorKind::InvalidInput | io::ErrorKind::InvalidData => io::Error::other(format!(
-                    "{error}; the file is damaged, and rows that have landed from it may be wrong too"
-                )),
-                _ => error,
-            };
-            let count = member.read(buffer).map_err(damaged)?;
-            if count > 0 || buffer.is_empty() {
-                return Ok(count);
-            }
-            while member.get_mut().fill_buf()?.first() == Some(&0) {
-                member.get_mut().consume(1);
-            }
-            let has_more = !member.get_mut().fill_buf()?.is_empty();
-            self.0 = self.0.take().filter(|_| has_more).map(|member| GzDecoder::new(member.into_inner()));
-        }
-        Ok(0)
-    }
-}
-
 /// The first four bytes, or the first line if that is shorter, and a reader that still has them.
 fn peek(mut input: Text) -> io::Result<(Vec<u8>, Text)> {
     let mut head = Vec::new();
@@ -71,7 +59,7 @@ fn peek(mut input: Text) -> io::Result<(Vec<u8>, Text)> {
             Ok(0) => break,
             Ok(_) => {}
             // The next read meets it again, where it is reported.
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => break,
+            Err(error) if matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::InvalidData) => break,
             Err(error) => return Err(error),
         }
     }
@@ -87,12 +75,38 @@ pub fn read_some(text: &mut Text, limit: u64, into: &mut Vec<u8>) -> io::Result<
 }
 
 /// Tells the meter how much of a file has been read.
-pub struct Counted<R>(pub R, pub Arc<Meter>);
+struct Counted {
+    file: File,
+    position: u64,
+    meter: Option<Arc<Meter>>,
+}
 
-impl<R: Read> Read for Counted<R> {
+impl Counted {
+    fn move_to(&mut self, position: u64) {
+        if let Some(meter) = &self.meter {
+            // The sum wraps, so going back subtracts.
+            meter.input_read.fetch_add(position.wrapping_sub(self.position), Ordering::Relaxed);
+        }
+        self.position = position;
+    }
+}
+
+impl Read for Counted {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.0.read(buffer)?;
-        self.1.input_read.fetch_add(count as u64, Ordering::Relaxed);
+        let count = self.file.read(buffer)?;
+        self.move_to(self.position + count as u64);
         Ok(count)
     }
 }
+
+impl Seek for Counted {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.file.seek(to).inspect(|position| self.move_to(*position))
+    }
+
+    fn stream_position(&mut self) -> io::Result<u64> {
+        Ok(self.position)
+    }
+}
+
+impl Input for Counted {}
