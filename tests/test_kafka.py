@@ -170,6 +170,33 @@ def test_two_topics_feed_one_table_or_a_table_each(drain, cluster, topic, table,
     assert [ids(tmp_path / "lake" / name) for name in ("events", "other")] == [list(range(10)), list(range(10, 20))]
 
 
+PATTERNS = {
+    r"^t\d+$": ["t1", "t22"],
+    r"^(?i)t\d$": ["t1", "T3"],
+    r"^(?:t|u)[\w-]*?\d{2}$": ["t22", "u-a_44"],
+    r"^t[^\d]": ["td", "t.x"],
+    r"^t\.x|_4": ["t.x", "u-a_44"],
+    r"^t[[:digit:]]{1,300}(é|)$": ["t1", "t22"],
+    r"^\w\b": ["t.x", "u-a_44"],
+}
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_a_pattern_reads_the_topics_that_check_counts(alluvium, drain, cluster, table, pattern):
+    names = ["t1", "t22", "T3", "td", "t.x", "u-a_44"]
+    for index, name in enumerate(names):
+        Topic(cluster, name).put([{"id": index}])
+    assert "has 2 partitions" in alluvium.run("ingest", cluster.source(pattern), table, "--check").stdout
+    drain(cluster.source(pattern), table)
+    assert [names[id] for id in ids(table)] == PATTERNS[pattern]
+
+
+@pytest.mark.parametrize(("pattern", "cure"), [("^t[éa]", "in ASCII"), ("^(t{99}){99}", "in place of its counts")])
+def test_a_pattern_that_the_client_cannot_take_is_refused_by_check_too(alluvium, cluster, table, pattern, cure):
+    for option in ("--check", "--drain"):
+        assert cure in alluvium.run("ingest", cluster.source(pattern), table, option, code=1).stderr
+
+
 def test_every_codec_is_read_with_the_default_options(alluvium, topic, table):
     for index, codec in enumerate(["none", "gzip", "snappy", "lz4", "zstd"]):
         topic.put(numbered(20 * index, 20 * index + 20, text="squeeze " * 50), options={"compression.type": codec})
@@ -198,7 +225,7 @@ def test_drain_ends_at_transaction_markers_and_empty_partitions_and_tells_the_gr
         assert drain(topic, table, group=f"lake-{start}")["messages"] == 5
     assert ids(table) == list(range(10))
     # The last message is at 12, and its marker at 13.
-    assert topic.reported("lake-5")[0] in (13, 14)
+    assert topic.reported("lake-5")[0] == 14
     assert drain(topic, table)["messages"] == 0
 
 
@@ -367,6 +394,17 @@ def test_tls_checks_the_broker_and_shows_the_clients_certificate(drain, cluster,
         assert "certificate" in drain(topic, table, *options, "-X", f"ssl.ca.location={certificate}", code=1)["log"]
         drain(topic, table, *options, "-X", f"ssl.ca.location={identity[0]}")
     assert ids(table) == list(range(8))
+
+
+def test_tls_trusts_the_authorities_that_the_user_names_in_any_way(drain, cluster, topic, table, tmp_path, identity):
+    topic.put(numbered(0, 8))
+    command, stranger = [topic, table, "-X", "security.protocol=SSL"], certify(tmp_path, "stranger")[0]
+    variable = {"SSL_CERT_FILE": str(identity[0])}
+    with Gateway(cluster, tls(*identity)):
+        assert "certificate" in drain(*command, code=1)["log"]
+        assert "certificate" in drain(*command, "-X", f"ssl.ca.location={stranger}", env=variable, code=1)["log"]
+        assert drain(*command, env=variable)["rows"] == 8
+        assert drain(*command, "--name", "b", "-X", f"ssl.ca.pem={identity[0].read_text()}")["rows"] == 8
 
 
 @pytest.mark.parametrize("mechanism", ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"])

@@ -1,4 +1,4 @@
-"""Stands in front of the mock cluster and adds what that lacks: TLS, SASL, and finding an offset by time."""
+"""Stands in front of the mock cluster and adds what that lacks: TLS, SASL, finding an offset by time, and gaps."""
 
 import base64
 import hashlib
@@ -16,18 +16,25 @@ from socketserver import StreamRequestHandler, ThreadingTCPServer
 from .servers import require
 
 FETCH, LIST_OFFSETS, JOIN, HEARTBEAT, LEAVE, HANDSHAKE, VERSIONS, AUTHENTICATE = 1, 2, 11, 12, 13, 17, 18, 36
+METADATA = 3
+# The last versions that know a topic only by its name.
+WITHOUT_TOPIC_IDS = {METADATA: (0, 9), FETCH: (0, 11)}
 OWN_VERSIONS = {LIST_OFFSETS: (0, 2), HANDSHAKE: (0, 1), AUTHENTICATE: (0, 0)}
 UNSUPPORTED_MECHANISM, AUTHENTICATION_FAILED = 33, 58
 
 
 class Gateway(ThreadingTCPServer):
-    """`sasl` is a mechanism's name and its exchange. `served` counts how often each `id` was fetched."""
+    """`sasl` is a mechanism's name and its exchange. `served` counts how often each `id` was fetched.
+
+    `compacted` has the `id`s whose batches are left out, for `versions=WITHOUT_TOPIC_IDS`.
+    """
 
     daemon_threads = True
 
-    def __init__(self, cluster, tls=None, sasl=None):
+    def __init__(self, cluster, tls=None, sasl=None, versions=None):
         super().__init__(("127.0.0.1", 0), Handler)
         self.cluster, self.tls, self.sasl = cluster, tls, sasl
+        self.versions, self.compacted = OWN_VERSIONS | (versions or {}), set()
         self.calls, self.served = Counter(), Counter()
         cluster.advertise(self.server_address[1])
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
@@ -76,6 +83,7 @@ class Handler(StreamRequestHandler):
                 if kind == LIST_OFFSETS:
                     reply = self.with_times(body, bytearray(reply))
                 if kind == FETCH:
+                    reply = self.compact(reply)
                     self.server.served.update(map(int, re.findall(rb'"id": (\d+)', reply)))
                 self.wfile.write(sized(correlation + reply))
 
@@ -85,7 +93,7 @@ class Handler(StreamRequestHandler):
 
     def versions(self, _):
         listed = self.relay(struct.pack(">hhih", VERSIONS, 0, 0, 0))[6:]
-        spans = {kind: span for kind, *span in struct.iter_unpack(">hhh", listed)} | OWN_VERSIONS
+        spans = {kind: span for kind, *span in struct.iter_unpack(">hhh", listed)} | self.server.versions
         entries = b"".join(struct.pack(">hhhx", kind, *span) for kind, span in sorted(spans.items()))
         return struct.pack(">hB", 0, len(spans) + 1) + entries + bytes(5)
 
@@ -105,6 +113,17 @@ class Handler(StreamRequestHandler):
         if answer is None:
             return struct.pack(">h", AUTHENTICATION_FAILED) + sized(b"Authentication failed", ">h") + sized(b"")
         return struct.pack(">hh", 0, -1) + sized(answer.encode())
+
+    def compact(self, reply):
+        """Empties a batch as the log cleaner does, in a reply for one partition that holds one batch."""
+        if not any(b'"id": %d}' % id in reply for id in self.server.compacted):
+            return reply
+        body = io.BytesIO(reply)
+        body.seek(14)
+        take_sized(body, ">h")
+        assert take(body, ">i30xii")[0] == 1
+        start, batch = body.tell(), take_sized(body)
+        return reply[:start] + sized(batch[:8] + sized(batch[12:57] + bytes(4)))
 
     def with_times(self, body, reply):
         at = 8

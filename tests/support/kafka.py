@@ -88,6 +88,18 @@ class Topic:
         """Pushes out what the first partition held: the mock keeps 5 MiB of each."""
         self.put([{"id": -1, "padding": "x" * 900_000}] * 7, partition=0)
 
+    def trim(self, first):
+        """Deletes what the first partition holds before an offset, as retention does."""
+        assert self.cluster.control("partition_delete_records", self.name.encode(), 0, ctypes.c_int64(first)) == 0
+
+    def make_anew(self):
+        assert self.cluster.control("topic_delete", self.name.encode()) == 0
+        assert self.cluster.control("topic_create", self.name.encode(), self.partitions, 1) == 0
+
+    def elect(self):
+        """Raises the first partition's leader epoch."""
+        assert self.cluster.control("partition_set_leader", self.name.encode(), 0, 1) == 0
+
     def reported(self, group):
         """The group's offset for each partition."""
         consumer = Consumer({"bootstrap.servers": self.cluster.address, "group.id": group, "log_level": 0})

@@ -2,13 +2,16 @@
 
 use std::sync::Arc;
 
+use rdkafka::Timestamp as Stamp;
 use rdkafka::message::{BorrowedMessage, Headers, Message as _};
 
-use super::position::{PartitionId, PartitionKeys, Position};
+use super::position::{Fingerprint, PartitionId, PartitionKeys, Position};
 use crate::record::{Batch, Message, Origin, Positions, Timestamp, guarded};
 
 /// What a message holds besides its bytes.
 const OVERHEAD: usize = size_of::<Details>();
+/// A later time is taken for none.
+const LAST_MILLIS: i64 = 1 << 47;
 
 /// Who set a message's time.
 pub enum Clock {
@@ -21,6 +24,7 @@ struct Details {
     offset: i64,
     arrived: Timestamp,
     clock: Clock,
+    value_length: u32,
     /// Where its key, and then its headers as JSON, end among the extras.
     key_end: u32,
     headers_end: u32,
@@ -39,6 +43,20 @@ pub struct Builder {
     data: Vec<u8>,
     messages: Vec<Message>,
     origin: Messages,
+}
+
+#[inline]
+pub fn time(message: &BorrowedMessage) -> Option<(Timestamp, Clock)> {
+    match message.timestamp() {
+        Stamp::CreateTime(millis @ 0..LAST_MILLIS) => Some((Timestamp(millis * 1000), Clock::Producer)),
+        Stamp::LogAppendTime(millis @ 0..LAST_MILLIS) => Some((Timestamp(millis * 1000), Clock::Broker)),
+        _ => None,
+    }
+}
+
+pub fn fingerprint(message: &BorrowedMessage) -> Fingerprint {
+    let (time, key) = (time(message).map(|(time, _)| time), message.key().unwrap_or_default());
+    Fingerprint::new(message.offset(), time, key, message.payload().unwrap_or_default().len() as u32)
 }
 
 fn headers(message: &BorrowedMessage) -> Option<String> {
@@ -71,11 +89,17 @@ impl Builder {
         extras.extend_from_slice(message.key().unwrap_or_default());
         let key_end = extras.len() as u32;
         extras.extend(headers(message).iter().flat_map(|headers| headers.bytes()));
-        details.push(Details { offset: message.offset(), arrived, clock, key_end, headers_end: extras.len() as u32 });
+        let (value_length, headers_end) = (self.data.len() as u32 - start, extras.len() as u32);
+        details.push(Details { offset: message.offset(), arrived, clock, value_length, key_end, headers_end });
     }
 
     pub fn size(&self) -> usize {
         self.data.len() + self.origin.extras.len() + self.messages.len() * OVERHEAD
+    }
+
+    /// Of the last message.
+    pub fn fingerprint(&self) -> Option<Fingerprint> {
+        self.messages.last().map(|last| self.origin.fingerprint(last))
     }
 
     pub fn finish(mut self) -> Batch {
@@ -88,6 +112,12 @@ impl Builder {
 impl Messages {
     fn details(&self, message: &Message) -> &Details {
         &self.details[message.tag as usize]
+    }
+
+    fn fingerprint(&self, message: &Message) -> Fingerprint {
+        let Details { offset, arrived, clock, value_length, .. } = self.details(message);
+        let time = (!matches!(clock, Clock::Ours)).then_some(*arrived);
+        Fingerprint::new(*offset, time, self.key(message).unwrap_or_default(), *value_length)
     }
 
     fn position(&self, message: &Message) -> Position {
@@ -113,7 +143,7 @@ impl Origin for Messages {
     }
 
     fn positions_after(&self, message: &Message) -> Positions {
-        self.keys.at(self.position(message))
+        self.keys.at(self.position(message), Some(self.fingerprint(message)))
     }
 
     fn is_covered(&self, message: &Message, positions: &Positions) -> bool {

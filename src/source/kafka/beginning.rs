@@ -22,7 +22,7 @@ pub fn first_positions(
     if stored.contains_key(&keys.start()) {
         return Ok(Positions::new());
     }
-    let (start, next) = match &settings.beginning {
+    let (start, mut next) = match &settings.beginning {
         Beginning::Earliest => (0, Default::default()),
         Beginning::Latest => (0, client::offsets(client, partitions, Offset::End)?),
         Beginning::Time(time) => {
@@ -30,10 +30,21 @@ pub fn first_positions(
         }
         Beginning::Landed(landed) => (0, handed_over(client, partitions, landed)?),
     };
+    next.retain(|_, next| *next > 0);
+    // An empty partition needs a position too, or its first messages could be deleted unread with no sign.
+    // kafka-delta-ingest has no offset for "before the first", and a time may yet rule those messages out.
+    if start == 0 && keys.app_id.is_none() {
+        let firsts = client::offsets(client, partitions, Offset::Beginning)?;
+        for (id, end) in client::offsets(client, partitions, Offset::End)? {
+            if firsts.get(&id) == Some(&end) {
+                next.entry(id).or_insert(end);
+            }
+        }
+    }
     let mut positions = Positions::from([(keys.start(), start)]);
-    for (keys, next) in next.iter().filter(|(_, next)| **next > 0).map(|(id, next)| (keys.partition(id), next)) {
+    for (keys, next) in next.iter().map(|(id, next)| (keys.partition(id), next)) {
         if keys.stored(stored).is_none() {
-            positions.extend(keys.at(Position { epoch: 0, offset: next - 1 }));
+            positions.extend(keys.at(Position { epoch: 0, offset: next - 1 }, None));
         }
     }
     Ok(positions)

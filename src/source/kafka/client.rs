@@ -1,11 +1,13 @@
 //! The consumer: its settings, its callbacks, and what is asked of the brokers. All of it blocks.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 use rdkafka::client::OAuthToken;
+use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::types::RDKafkaRespErr;
@@ -14,6 +16,7 @@ use regex_lite::Regex;
 
 use super::Settings;
 use super::iam::Iam;
+use super::pattern;
 use super::position::PartitionId;
 
 const FIRST_CONTACT: Duration = Duration::from_secs(5);
@@ -26,6 +29,8 @@ const FIXED: [(&str, &str); 5] = [
     ("isolation.level", "read_committed"),
     ("enable.partition.eof", "false"),
 ];
+/// How librdkafka prints a topic's id that it does not know.
+const NO_TOPIC_ID: &str = "AAAAAAAAAAAAAAAAAAAAAA";
 
 pub type Client = BaseConsumer<Context>;
 
@@ -35,7 +40,17 @@ pub struct News {
     pub rebalance: Option<Rebalance>,
     /// The offsets at which fetching has found partitions' ends.
     pub ends: BTreeMap<PartitionId, i64>,
+    /// Statistics up to this second may show ends that were found before fetching was moved back.
+    stale_until: i64,
     pub trouble: Option<String>,
+}
+
+impl News {
+    /// What the client had fetched has been thrown away, so the ends that it had found do not hold.
+    pub fn forget_ends(&mut self) {
+        self.ends.clear();
+        self.stale_until = chrono::Utc::now().timestamp() + 1;
+    }
 }
 
 pub enum Rebalance {
@@ -45,6 +60,8 @@ pub enum Rebalance {
 
 pub struct Context {
     news: Mutex<News>,
+    /// Apart from the news, since it is looked at before each message.
+    has_new_topic_id: AtomicBool,
     iam: Option<Iam>,
 }
 
@@ -52,15 +69,35 @@ impl Context {
     pub fn news(&self) -> MutexGuard<'_, News> {
         self.news.lock().unwrap_or_else(PoisonError::into_inner)
     }
+
+    /// True once after a topic has been made anew.
+    #[inline]
+    pub fn take_new_topic_id(&self) -> bool {
+        self.has_new_topic_id.load(Ordering::Relaxed) && self.has_new_topic_id.swap(false, Ordering::Relaxed)
+    }
 }
 
 impl ClientContext for Context {
     const ENABLE_REFRESH_OAUTH_TOKEN: bool = true;
 
+    /// librdkafka goes on at its old offsets in a topic that was made anew, and this line is its only sign of that.
+    fn log(&self, _: RDKafkaLogLevel, _: &str, line: &str) {
+        if line.contains(" changed id from ") && !line.contains(NO_TOPIC_ID) {
+            self.has_new_topic_id.store(true, Ordering::Relaxed);
+        }
+    }
+
     fn stats(&self, statistics: Statistics) {
         let mut news = self.news();
+        if statistics.time <= news.stale_until {
+            return;
+        }
+        // A partition's figures are brought up to date only while it is fetched from a broker that is up.
+        let is_up = |id| statistics.brokers.values().any(|broker| broker.nodeid == id && broker.state == "UP");
         for (name, topic) in statistics.topics {
-            let partitions = topic.partitions.into_values().filter(|partition| partition.eof_offset >= 0);
+            let partitions = topic.partitions.into_values().filter(|partition| {
+                partition.eof_offset >= 0 && partition.fetch_state == "active" && is_up(partition.broker)
+            });
             news.ends.extend(
                 partitions.map(|partition| ((name.as_str().into(), partition.partition), partition.eof_offset)),
             );
@@ -132,10 +169,26 @@ pub fn create(settings: &Settings) -> Result<Client> {
         let protocol = config.get("security.protocol").unwrap_or("SASL_SSL").to_owned();
         config.set("sasl.mechanism", "OAUTHBEARER").set("security.protocol", protocol);
     }
+    trust_system_authorities(&mut config, |name| std::env::var_os(name).is_some_and(|path| !path.is_empty()));
+    // For `Context::log`.
+    let debug = config.get("debug").map_or("metadata".to_owned(), |own| format!("metadata,{own}"));
+    config.set("debug", debug).set_log_level(RDKafkaLogLevel::Debug);
     FIXED.into_iter().for_each(|(key, value)| _ = config.set(key, value));
     config
-        .create_with_context(Context { news: Mutex::default(), iam: settings.iam.clone() })
+        .create_with_context(Context {
+            news: Mutex::default(),
+            has_new_topic_id: false.into(),
+            iam: settings.iam.clone(),
+        })
         .map_err(|error| anyhow!(explain(error)))
+}
+
+/// The OpenSSL that is built in looks only in /usr/local/ssl. A probe would override OpenSSL's own variables.
+fn trust_system_authorities(config: &mut ClientConfig, has_variable: impl Fn(&str) -> bool) {
+    let has_property = ["ssl.ca.location", "ssl.ca.pem"].iter().any(|name| config.get(name).is_some());
+    if !has_property && !["SSL_CERT_FILE", "SSL_CERT_DIR"].into_iter().any(has_variable) {
+        config.set("ssl.ca.location", "probe");
+    }
 }
 
 /// The client's own words for a refused setting would repeat its value, which may be a secret.
@@ -157,10 +210,16 @@ pub fn refusal(key: &str, value: &str) -> Option<String> {
     }
 }
 
+/// The topics' names and patterns, as the client takes them.
+pub fn subscription(settings: &Settings) -> Result<Vec<String>> {
+    let written = |topic: &String| if topic.starts_with('^') { pattern::posix(topic) } else { Ok(topic.clone()) };
+    settings.address.topics.iter().map(written).collect()
+}
+
 /// The partitions of the topics that are to be read. Fails soon if no broker answers.
 pub fn partitions(client: &Client, settings: &Settings) -> Result<Vec<PartitionId>> {
     let (started, mut partitions) = (Instant::now(), Vec::new());
-    for topic in &settings.address.topics {
+    for topic in &subscription(settings)? {
         let pattern = topic.starts_with('^').then(|| Regex::new(topic)).transpose()?;
         let metadata = loop {
             // Tokens are made, and failures reported, only inside a poll.
@@ -223,5 +282,25 @@ pub fn offsets(client: &Client, partitions: &[PartitionId], at: Offset) -> Resul
     match partitions.iter().find(|id| !found.contains_key(*id) && !matches!(at, Offset::Offset(_))) {
         Some((topic, number)) => bail!("partition {number} of {topic:?} has no leader that gives its offsets"),
         None => Ok(found),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_systems_authorities_are_probed_for_unless_the_user_names_others() {
+        for (property, variable, location) in [
+            ("security.protocol", "PATH", Some("probe")),
+            ("ssl.ca.location", "PATH", Some("own")),
+            ("ssl.ca.pem", "PATH", None),
+            ("security.protocol", "SSL_CERT_FILE", None),
+            ("security.protocol", "SSL_CERT_DIR", None),
+        ] {
+            let mut config = ClientConfig::new();
+            trust_system_authorities(config.set(property, "own"), |name| name == variable);
+            assert_eq!(config.get("ssl.ca.location"), location, "{property} {variable}");
+        }
     }
 }

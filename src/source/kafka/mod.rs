@@ -9,6 +9,7 @@ mod client;
 mod iam;
 mod outbox;
 mod partitions;
+mod pattern;
 mod poller;
 mod position;
 

@@ -2,17 +2,34 @@
 
 use std::sync::Arc;
 
-use crate::record::{AppId, PartitionField, Positions, SourceId};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::record::{AppId, PartitionField, Positions, SourceId, Timestamp};
 
 /// A topic, and a partition's number.
 pub type PartitionId = (Arc<str>, i32);
 
-/// The last message that has landed. Offsets start over when a topic is made anew, and the epoch
-/// counts how often that has been met.
+/// The last offset that is done with. Offsets start over when a topic is made anew or its log is cut
+/// short, and the epoch counts how often that has been met.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Position {
     pub epoch: i64,
     pub offset: i64,
+}
+
+/// The last message at or before a position. Reading it again shows whether the log is still the same one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fingerprint {
+    pub offset: i64,
+    hash: u32,
+}
+
+impl Fingerprint {
+    /// The value counts only by its length, so that no message has to be hashed or kept on the way.
+    pub fn new(offset: i64, time: Option<Timestamp>, key: &[u8], value_length: u32) -> Self {
+        let seed = time.map_or(-1, Timestamp::millis) as u64;
+        Self { offset, hash: xxh3_64_with_seed(&value_length.to_le_bytes(), xxh3_64_with_seed(key, seed)) as u32 }
+    }
 }
 
 #[derive(Clone)]
@@ -25,6 +42,11 @@ pub struct Keys {
 pub struct PartitionKeys {
     offset: AppId,
     epoch: AppId,
+    /// The offset that the fingerprint was stored with. kafka-delta-ingest moves the offset and not this.
+    last_position: AppId,
+    /// How far before that offset the message is, or -1 for no fingerprint. It seldom changes, and so is seldom written.
+    last_gap: AppId,
+    last_hash: AppId,
 }
 
 impl Keys {
@@ -50,6 +72,9 @@ impl Keys {
         let shared = self.app_id.as_ref().map(|app_id| AppId::Plain(format!("{app_id}-{number}").into()));
         Arc::new(PartitionKeys {
             epoch: own(PartitionField::Epoch),
+            last_position: own(PartitionField::LastPosition),
+            last_gap: own(PartitionField::LastGap),
+            last_hash: own(PartitionField::LastHash),
             offset: shared.unwrap_or_else(|| own(PartitionField::Offset)),
         })
     }
@@ -63,7 +88,23 @@ impl PartitionKeys {
         })
     }
 
-    pub fn at(&self, Position { epoch, offset }: Position) -> Positions {
-        [(self.offset.clone(), offset)].into_iter().chain((epoch > 0).then(|| (self.epoch.clone(), epoch))).collect()
+    pub fn fingerprint(&self, positions: &Positions) -> Option<Fingerprint> {
+        let position =
+            positions.get(&self.last_position).filter(|position| positions.get(&self.offset) == Some(position))?;
+        let gap = positions.get(&self.last_gap).filter(|gap| (0..=*position).contains(*gap))?;
+        Some(Fingerprint { offset: position - gap, hash: *positions.get(&self.last_hash)? as u32 })
+    }
+
+    pub fn at(&self, Position { epoch, offset }: Position, fingerprint: Option<Fingerprint>) -> Positions {
+        let mut positions = Positions::from([(self.offset.clone(), offset), (self.last_gap.clone(), -1)]);
+        positions.extend((epoch > 0).then(|| (self.epoch.clone(), epoch)));
+        if let Some(last) = fingerprint {
+            positions.extend([
+                (self.last_position.clone(), offset),
+                (self.last_gap.clone(), offset - last.offset),
+                (self.last_hash.clone(), i64::from(last.hash)),
+            ]);
+        }
+        positions
     }
 }

@@ -8,11 +8,10 @@ use rdkafka::Offset;
 use rdkafka::consumer::Consumer;
 
 use super::Poller;
-use crate::record::Batch;
 use crate::source::Event;
 use crate::source::kafka::client;
-use crate::source::kafka::partitions::Partition;
-use crate::source::kafka::position::{PartitionId, Position};
+use crate::source::kafka::partitions::{Check, Partition};
+use crate::source::kafka::position::PartitionId;
 
 /// How often the table is looked at while other members finish their partitions.
 const WAITING_FOR_OTHERS: Duration = Duration::from_secs(1);
@@ -25,7 +24,7 @@ impl Poller<'_> {
         // Transaction markers and compaction leave gaps, so the last message may be short of the end.
         // With nothing left to poll, all that was fetched before an end was found has been taken.
         let is_done = |(id, partition): &(&PartitionId, &Partition)| {
-            partition.has_reached_end() || (partition.end.is_some() && ends.get(*id).copied() >= partition.end)
+            partition.is_read() || (partition.end.is_some() && ends.get(*id).copied() >= partition.end)
         };
         let done: Vec<_> = self
             .partitions
@@ -36,11 +35,11 @@ impl Poller<'_> {
             .collect();
         for id in done {
             let partition = self.partitions.get(&id);
-            if let Some(end) = partition.end.filter(|_| !partition.has_reached_end()) {
-                let last = *partition.last.insert(Position { epoch: partition.epoch(), offset: end - 1 });
-                self.outbox.send(Ok(Event::Batch(Batch::of_positions(partition.keys.at(last)))), 0);
+            partition.end_check();
+            if partition.check == Check::Passed {
+                partition.end.and_then(|end| partition.pass(end - 1)).into_iter().for_each(|end| self.store(end));
+                self.finish(&id)?;
             }
-            self.finish(&id)?;
         }
         Ok(())
     }
@@ -71,7 +70,16 @@ impl Poller<'_> {
     pub(super) fn end_if_done(&mut self) {
         let is_over =
             |partition: &Partition| partition.is_done || partition.has_reached_end() || partition.end.is_none();
+        // A partition's owner checks it, and until the first rebalance that may be any member.
+        let is_unchecked = |partition: &Partition| {
+            (partition.is_assigned || self.rebalanced_at.is_none())
+                && !partition.is_done
+                && partition.end.is_some()
+                && partition.fingerprint.is_some()
+                && partition.check != Check::Passed
+        };
         if self.has_ended
+            || self.partitions.all.values().any(is_unchecked)
             || self.is_in_doubt
             || !self.has_ends
             || !self.partitions.assigned().all(|(_, partition)| is_over(partition))

@@ -2,6 +2,7 @@
 //! commit never costs it its place in the group.
 
 mod ending;
+mod loss;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,22 +13,20 @@ use anyhow::{Result, bail};
 use rdkafka::consumer::{CommitMode, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::{BorrowedMessage, Message};
-use rdkafka::{Offset, Timestamp as Stamp, TopicPartitionList};
+use rdkafka::{Offset, TopicPartitionList};
 
-use super::batch::{Builder, Clock};
+use super::batch::{self, Builder, Clock};
 use super::beginning::first_positions;
 use super::client::{self, Client, Rebalance};
-use super::partitions::Partitions;
+use super::partitions::{Check, Partitions};
 use super::position::{PartitionId, Position};
 use super::{Command, Outbox, Settings};
 use crate::record::{Batch, Positions, Timestamp, World};
-use crate::source::{Beginning, Event, Rationed, lost};
+use crate::source::{Beginning, Event, Rationed};
 
 const BATCH_BYTES: usize = 1 << 20;
 /// Messages are gathered for this long, since decoding a few at a time is slow.
 const GATHERING: Duration = Duration::from_millis(100);
-/// A later time is taken for none.
-const LAST_MILLIS: i64 = 1 << 47;
 const POLL: Duration = Duration::from_millis(20);
 /// Pausing throws away what the client has fetched, so a full buffer first only holds up the polls.
 const BEFORE_PAUSING: Duration = Duration::from_secs(1);
@@ -51,7 +50,7 @@ pub struct Poller<'a> {
     rebalanced_at: Option<Instant>,
     looked_at: Instant,
     pace: Pace,
-    /// An offset was out of range. It is judged once the table's latest positions have come.
+    /// An offset was out of range, or a check failed. It is judged once the table's latest positions have come.
     is_in_doubt: bool,
     has_ends: bool,
     has_ended: bool,
@@ -77,7 +76,7 @@ impl<'a> Poller<'a> {
         let start = Timestamp(stored.get(&settings.keys.start()).map_or(0, |millis| millis.saturating_mul(1000)));
         let mut partitions = Partitions::new(settings.keys.clone(), stored);
         found.iter().for_each(|id| _ = partitions.get(id));
-        client.subscribe(&settings.address.topics.iter().map(String::as_str).collect::<Vec<_>>())?;
+        client.subscribe(&client::subscription(settings)?.iter().map(String::as_str).collect::<Vec<_>>())?;
         Ok(Self {
             client,
             settings,
@@ -127,6 +126,7 @@ impl<'a> Poller<'a> {
         if std::mem::replace(&mut self.pace, pace) != pace {
             let reading = self.partitions.assigned().filter(|(_, partition)| !partition.is_done);
             let reading = client::list(reading.map(|(id, _)| (id.clone(), Offset::Invalid)))?;
+            self.client.context().news().forget_ends();
             if pace == Pace::Paused { self.client.pause(&reading)? } else { self.client.resume(&reading)? }
         }
         Ok(())
@@ -135,14 +135,23 @@ impl<'a> Poller<'a> {
     fn gather(&mut self) -> Result<()> {
         let (until, client, mut is_idle) =
             (Instant::now() + if self.has_ended { POLL } else { GATHERING }, self.client, false);
-        let ends = client.context().news().ends.clone();
+        let mut ends = client.context().news().ends.clone();
         let mut current = None;
         for count in 0u32.. {
             let polled_at = (count % 64 == 0 || current.is_none()).then(Instant::now);
             if polled_at.is_some_and(|now| now >= until) || self.gathered_bytes >= 4 * BATCH_BYTES {
                 break;
             }
-            match client.poll(POLL) {
+            let polled = client.poll(POLL);
+            if client.context().take_new_topic_id() {
+                self.put_back(current.take());
+                self.check_again()?;
+                // A message may be the new topic's, and comes again if the check passes.
+                if matches!(polled, Some(Ok(_))) {
+                    continue;
+                }
+            }
+            match polled {
                 Some(Ok(message)) => self.take(&message, &mut current)?,
                 Some(Err(error)) => {
                     self.put_back(current.take());
@@ -154,10 +163,7 @@ impl<'a> Poller<'a> {
                     is_idle |= rebalance.is_none() && polled_at.is_some_and(|since| since.elapsed() >= POLL);
                     rebalance.map_or(Ok(()), |rebalance| self.rebalance(rebalance))?;
                     if self.has_ends
-                        && self
-                            .partitions
-                            .assigned()
-                            .all(|(_, partition)| partition.is_done || partition.has_reached_end())
+                        && self.partitions.assigned().all(|(_, partition)| partition.is_done || partition.is_read())
                     {
                         break;
                     }
@@ -165,7 +171,8 @@ impl<'a> Poller<'a> {
             }
         }
         self.put_back(current);
-        let oldest = self.hand_on();
+        let passed = self.pass_markers();
+        let oldest = self.hand_on_with(passed);
         let trouble = client.context().news().trouble.take();
         if let Some(why) = trouble {
             self.warnings.warn(&format!("Kafka: {why}; trying again, and nothing is lost meanwhile"));
@@ -176,7 +183,31 @@ impl<'a> Poller<'a> {
         if is_caught_up {
             self.outbox.caught_up(self.world.now());
         }
-        self.finish_ended(if is_caught_up { ends } else { Default::default() })
+        ends.retain(|id, _| is_caught_up && client.context().news().ends.contains_key(id));
+        self.finish_ended(ends)?;
+        if self.partitions.assigned().any(|(_, partition)| partition.check == Check::Failed) {
+            self.doubt();
+        }
+        Ok(())
+    }
+
+    /// A transaction's marker takes an offset and is never delivered. A position that stayed before it
+    /// would look like loss once retention took the marker.
+    fn pass_markers(&mut self) -> BTreeMap<PartitionId, Positions> {
+        let mut passed = BTreeMap::new();
+        for element in self.client.position().unwrap_or_default().elements() {
+            let id = (element.topic().into(), element.partition());
+            let partition = self.partitions.get(&id);
+            if let (Offset::Offset(next), Some(last)) = (element.offset(), partition.last)
+                && partition.is_flowing
+                && !partition.is_done
+                && next > last.offset
+            {
+                partition.end_check();
+                passed.extend(partition.pass(next - 1).map(|positions| (id, positions)));
+            }
+        }
+        passed
     }
 
     /// `current` is the partition that the last message came from. They come in long runs.
@@ -189,6 +220,14 @@ impl<'a> Poller<'a> {
         };
         if !current.as_ref().is_some_and(is_same) {
             self.put_back(current.take());
+            let partition = self.partitions.get(&(message.topic().into(), message.partition()));
+            partition.is_flowing = true;
+            if partition.check != Check::Passed {
+                partition.compare(batch::fingerprint(message));
+            }
+            if partition.check != Check::Passed {
+                return Ok(());
+            }
         }
         let Current { id, builder, last, is_done, .. } = current.get_or_insert_with(|| {
             let id = (message.topic().into(), message.partition());
@@ -205,11 +244,7 @@ impl<'a> Poller<'a> {
                 builder,
             }
         });
-        let (arrived, clock) = match message.timestamp() {
-            Stamp::CreateTime(millis @ 0..LAST_MILLIS) => (Timestamp(millis * 1000), Clock::Producer),
-            Stamp::LogAppendTime(millis @ 0..LAST_MILLIS) => (Timestamp(millis * 1000), Clock::Broker),
-            _ => (self.world.now(), Clock::Ours),
-        };
+        let (arrived, clock) = batch::time(message).unwrap_or_else(|| (self.world.now(), Clock::Ours));
         if *is_done || Some(message.offset()) <= *last || (last.is_none() && arrived < self.start) {
             return Ok(());
         }
@@ -226,6 +261,7 @@ impl<'a> Poller<'a> {
         let Some(Current { id, builder, last, counted, .. }) = current else { return };
         let partition = self.partitions.get(&id);
         partition.last = last.map(|offset| Position { epoch: partition.epoch(), offset });
+        partition.fingerprint = builder.fingerprint().or(partition.fingerprint);
         self.gathered_bytes += builder.size() - counted;
         match builder.size() {
             0 => {}
@@ -234,24 +270,38 @@ impl<'a> Poller<'a> {
         }
     }
 
+    fn hand_on(&mut self) {
+        self.hand_on_with(BTreeMap::new());
+    }
+
+    /// Each of the `passed` positions goes with its partition's messages, so that no commit parts them.
     /// Gives the time of the latest message of the partition that is furthest behind.
-    fn hand_on(&mut self) -> Option<Timestamp> {
+    fn hand_on_with(&mut self, mut passed: BTreeMap<PartitionId, Positions>) -> Option<Timestamp> {
         self.gathered_bytes = 0;
-        let hand_on = |builder: Builder| {
-            let (size, batch) = (builder.size(), builder.finish());
+        let hand_on = |(id, builder): (PartitionId, Builder)| {
+            let (size, mut batch) = (builder.size(), builder.finish());
+            batch.positions.extend(passed.remove(&id).unwrap_or_default());
             let latest = batch.messages.last().map(|last| batch.origin.arrived(last));
             self.outbox.send(Ok(Event::Batch(batch)), size);
             latest
         };
-        std::mem::take(&mut self.gathered).into_values().filter_map(hand_on).min()
+        let oldest = std::mem::take(&mut self.gathered).into_iter().filter_map(hand_on).min();
+        passed.into_values().for_each(|positions| self.store(positions));
+        oldest
+    }
+
+    fn store(&self, positions: Positions) {
+        self.outbox.send(Ok(Event::Batch(Batch::of_positions(positions))), 0);
     }
 
     fn failed(&mut self, error: &KafkaError) -> Result<()> {
         match error.rdkafka_error_code() {
             Some(Code::AutoOffsetReset | Code::OffsetOutOfRange) => {
-                self.client.context().news().trouble = None;
-                self.hand_on();
-                (!std::mem::replace(&mut self.is_in_doubt, true)).then(|| self.outbox.send(Ok(Event::Realign), 0));
+                let why = self.client.context().news().trouble.take();
+                if why.is_some_and(|why| why.contains("log truncation")) {
+                    self.check_again()?;
+                }
+                self.doubt();
             }
             Some(
                 Code::TopicAuthorizationFailed | Code::GroupAuthorizationFailed | Code::ClusterAuthorizationFailed,
@@ -276,6 +326,7 @@ impl<'a> Poller<'a> {
         match rebalance {
             Rebalance::Revoke(ids) => {
                 ids.iter().for_each(|id| self.partitions.get(id).is_assigned = false);
+                self.client.context().news().forget_ends();
                 self.outbox.send(Ok(Event::Flush), 0);
             }
             Rebalance::Assign(ids) => {
@@ -288,7 +339,7 @@ impl<'a> Poller<'a> {
 
     fn assign(&mut self, ids: Vec<PartitionId>) -> Result<()> {
         ids.iter().for_each(|id| self.partitions.get(id).is_assigned = true);
-        let list = client::list(ids.iter().map(|id| (id.clone(), self.partitions.get(id).next())))?;
+        let list = client::list(ids.iter().map(|id| (id.clone(), self.partitions.get(id).restart())))?;
         if client::is_cooperative(self.client) {
             self.client.incremental_assign(&list)?
         } else {
@@ -307,7 +358,8 @@ impl<'a> Poller<'a> {
         self.report(CommitMode::Async);
         // What a seek that fails leaves to be read again is dropped by its offset.
         for id in overtaken {
-            let _ = self.client.seek(&id.0, id.1, self.partitions.get(&id).next(), Duration::from_secs(1));
+            self.client.context().news().forget_ends();
+            let _ = self.client.seek(&id.0, id.1, self.partitions.get(&id).restart(), Duration::from_secs(1));
         }
     }
 
@@ -321,36 +373,10 @@ impl<'a> Poller<'a> {
 
     fn seek(&mut self, positions: Positions) -> Result<()> {
         self.committed(positions);
-        if self.rebalanced_at.is_none() || !std::mem::take(&mut self.is_in_doubt) {
-            return Ok(());
+        if self.rebalanced_at.is_some() && std::mem::take(&mut self.is_in_doubt) {
+            self.judge()?;
         }
-        let ids: Vec<_> = self.partitions.assigned().map(|(id, _)| id.clone()).collect();
-        let (firsts, ends) =
-            (client::offsets(self.client, &ids, Offset::Beginning)?, client::offsets(self.client, &ids, Offset::End)?);
-        for id in &ids {
-            let (partition, (first, end), (topic, number)) = (self.partitions.get(id), (firsts[id], ends[id]), id);
-            if let Some(last) = partition.last.filter(|last| !(first..=end).contains(&last.offset.saturating_add(1))) {
-                let (offset, is_anew) = (last.offset, last.offset >= end);
-                let what = match is_anew {
-                    true => format!(
-                        "partition {number} of {topic:?} ends before offset {offset}, which has landed, so it was made anew or cut short"
-                    ),
-                    false => format!(
-                        "partition {number} of {topic:?} starts at offset {first}, and what followed {offset} was deleted unread"
-                    ),
-                };
-                lost(self.settings.on_data_loss, &what)?;
-                let last =
-                    *partition.last.insert(Position { epoch: last.epoch + i64::from(is_anew), offset: first - 1 });
-                partition.is_done = false;
-                self.outbox.send(Ok(Event::Batch(Batch::of_positions(partition.keys.at(last)))), 0);
-            }
-        }
-        // A partition that has met an offset out of range is stopped, and no seek starts it again.
-        if client::is_cooperative(self.client) {
-            self.client.incremental_unassign(&client::list(ids.iter().map(|id| (id.clone(), Offset::Invalid)))?)?;
-        }
-        self.assign(ids)
+        Ok(())
     }
 }
 
