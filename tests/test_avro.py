@@ -211,6 +211,14 @@ def test_debeziums_avro_gives_the_databases_dump(drain, cluster, registry, tmp_p
     captures.check("postgres-schemas", tmp_path / "lake")
 
 
+def test_debeziums_avro_names_an_unsigned_bigint(drain, registry, topic, table):
+    unsigned = {"type": "long", "connect.parameters": {"__debezium.source.column.type": "BIGINT UNSIGNED"}}
+    event = record("Envelope", after=record("Value", id="long", n=unsigned), op="string")
+    topic.put(registry.encode(event, [{"after": {"id": 1, "n": -1}, "op": "c"}]))
+    drain(topic, table, *AVRO, "--cdc", "debezium", "--key", "id")
+    assert [row["n"] for row in rows(table)] == [Decimal(2**64 - 1)]
+
+
 def test_framed_json_is_read_beside_plain_json(drain, registry, topic, table):
     id = registry.register({"type": "object"}, schemaType="JSON")
     topic.put([framed(id, encoded({"id": 0})), {"id": 1}, framed(id, json.dumps({"id": 2}, indent=2).encode())])

@@ -433,3 +433,41 @@ def test_the_suggested_redrive_has_no_password_and_rows_are_shown_as_they_are(al
     assert "redrive" in done.stdout
     assert_no_password(done.stdout)
     assert json.loads(alluvium.run("show", table, "--json", env={"ALLUVIUM_LOOKUP": url}).stdout)["u"] == url
+
+
+LAST_FOUR = ["--transform", "last: substr(card, `12`, `4`)"]
+
+
+@pytest.mark.parametrize("commits", [[], ["--flush-messages", 1]], ids=["together", "apart"])
+def test_an_events_expressions_read_its_dropped_fields(alluvium, table, commits):
+    events = [change("c", {"id": id, "card": card, "n": 0}, id) for id, card in enumerate([SECRET, "test", SECRET])]
+    events += [change("d", {"id": 2, "card": SECRET}, 3), change("u", {"id": 0, "card": SECRET, "n": TOAST}, 4)]
+    options = [*MIRROR, *DROP, *LAST_FOUR, "--where", "card != 'test'", *commits]
+    said = feed(alluvium, table, lines(events), *options)
+    assert [(row["id"], row["n"], row["last"], "card" in row) for row in rows(table)] == [(0, 0, "4444", False)]
+    assert_nowhere(table, said)
+
+
+def test_an_event_that_lacks_a_dropped_field_for_an_expression_is_kept(alluvium, table):
+    options = [*MIRROR, *DROP, "--transform", "first: card.kind", "--schema", "id long not null, n long"]
+    events = [change("c", {"id": 1, "card": {"kind": "visa", "number": SECRET}}, 1)]
+    events += [change("u", {"id": 1, "card": TOAST, "n": 1}, 2)]
+    said = feed(alluvium, table, lines(events), *options)
+    assert "leaves out the unchanged value" in letters(table)[0]["error"]
+    alluvium.run("redrive", table, *DROP, "--transform", "first: card.kind", code=1)
+    assert "kept out of the letter" in letters(table)[0]["error"]
+    assert [(row["first"], row["n"]) for row in rows(table)] == [("visa", None)]
+    assert_nowhere(table, said)
+
+
+def test_an_expression_that_fails_on_an_events_dropped_field_does_not_quote_it(alluvium, table):
+    events = [change("c", {"id": 1, "card": 1}, 1), change("c", {"id": 2, "card": SECRET}, 2)]
+    said = feed(alluvium, table, lines(events), *MIRROR, *DROP, "--transform", "size: abs(card)")
+    assert (ids(table), len(letters(table))) == ([1], 1)
+    assert_nowhere(table, said)
+
+
+def test_an_expression_cannot_read_a_documents_dropped_field(alluvium, table):
+    event = document("c", 1, after={"_id": 1, "card": SECRET})
+    said = alluvium.land([event], table, *MIRROR, *DROP, *LAST_FOUR, code=1)["log"]
+    assert "MongoDB's partial updates" in said and SECRET not in said

@@ -32,6 +32,7 @@ use self::args::{Cli, Command};
 pub use self::args::{command, variable};
 pub use self::logging::LogFormat;
 pub use self::options::{PipelineOptions, UpkeepOptions};
+pub use self::redact::redact;
 pub use self::report::details;
 pub use self::session::Session;
 pub use self::source::SourceOptions;

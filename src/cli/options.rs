@@ -118,8 +118,8 @@ pub struct PipelineOptions {
     #[arg(long, help_heading = "Upserts", value_name = "URL")]
     pub lookup: Option<String>,
 
-    /// What to do when what exactly-once relies on is gone: stored positions, message ids or delete
-    /// markers
+    /// What to do when what exactly-once relies on is gone: stored positions, message ids, delete
+    /// markers, dead letters or one of many tables
     #[arg(long, help_heading = "Bad records", default_value = "fail", value_name = "ACTION")]
     #[arg(value_parser = choice(&[("fail", OnDataLoss::Fail), ("continue", OnDataLoss::Continue)]))]
     on_data_loss: OnDataLoss,

@@ -17,6 +17,7 @@ mod target;
 mod time;
 mod unpack;
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use anyhow::Result;
@@ -94,14 +95,20 @@ impl Options {
 
     /// The JSON for `_source`, less the attributes that hold a dropped field.
     fn source_json(&self, batch: &Batch, message: &Message) -> String {
-        match batch.origin.attributes(message).filter(|_| !self.drop.is_empty()) {
-            Some(all) => {
-                let kept =
-                    scrub::scrub_attributes(all, unpack::unframed(batch.bytes(message), self.format), &self.drop);
-                source_with(Some(&kept), batch, message)
+        let origin = &batch.origin;
+        let attributes = origin.attributes(message).map(|all| match self.drop.is_empty() {
+            true => Cow::Borrowed(all),
+            false => {
+                scrub::scrub_attributes(all, unpack::unframed(batch.bytes(message), self.format), &self.drop).into()
             }
-            None => source_json(batch, message),
-        }
+        });
+        format!(
+            r#"{{"source":{},"position":{},"arrived":"{}","attributes":{}}}"#,
+            serde_json::Value::from(origin.source(message)),
+            serde_json::Value::from(origin.place(message, 0)),
+            origin.arrived(message),
+            attributes.as_deref().unwrap_or("null"),
+        )
     }
 
     pub fn is_keyed(&self) -> bool {
@@ -184,21 +191,6 @@ pub fn decode(batch: &Batch, target: &Target, certainty: Certainty) -> Result<Ou
     }
     let (rows, rescued, ignored) = rows.finish()?;
     Ok(Outcome::Decoded(Box::new(Decoded { rows, letters, rescued, ignored, halted })))
-}
-
-fn source_json(batch: &Batch, message: &Message) -> String {
-    source_with(batch.origin.attributes(message), batch, message)
-}
-
-fn source_with(attributes: Option<&str>, batch: &Batch, message: &Message) -> String {
-    let origin = &batch.origin;
-    format!(
-        r#"{{"source":{},"position":{},"arrived":"{}","attributes":{}}}"#,
-        serde_json::Value::from(origin.source(message)),
-        serde_json::Value::from(origin.place(message, 0)),
-        origin.arrived(message),
-        attributes.unwrap_or("null"),
-    )
 }
 
 struct Decoding<'a, 't> {

@@ -16,7 +16,7 @@ use tokio::sync::Mutex;
 
 use self::function::Function;
 use self::settings::Settings;
-use crate::cli::{LogFormat, run_to_exit};
+use crate::cli::{LogFormat, redact, run_to_exit};
 
 /// The runtime client panics without these.
 const RUNTIME_VARIABLES: [&str; 4] = [
@@ -43,7 +43,7 @@ async fn serve(settings: Settings) -> Result<()> {
     let handler = service_fn(|event: LambdaEvent<Box<RawValue>>| async move {
         handle(&mut *function.lock().await, event).await.map_err(|error| {
             tracing::error!("{error:#}");
-            Diagnostic { error_type: "NotLanded".to_owned(), error_message: format!("{error:#}") }
+            Diagnostic { error_type: "NotLanded".to_owned(), error_message: redact(&format!("{error:#}")) }
         })
     });
     lambda_runtime::run(handler).await.map_err(|error| anyhow!("cannot reach the Lambda runtime: {error}"))

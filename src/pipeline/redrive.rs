@@ -179,6 +179,11 @@ impl Origin for Redriven {
         self.stored(message).letter.time_unit
     }
 
+    fn fault(&self, message: &Message) -> Option<&str> {
+        let letter = &self.stored(message).letter;
+        (message.start == message.end && letter.is_withheld()).then_some(&letter.error)
+    }
+
     fn overhead(&self) -> usize {
         512
     }

@@ -103,13 +103,13 @@ impl Tables {
         }
     }
 
-    /// Opens those of the folders that are not open yet. True if there were any.
+    /// Opens those of the folders that are not open yet.
     pub(super) async fn open_routed(
         &mut self,
         folders: impl Iterator<Item = (String, Option<Arc<Route>>)>,
         source: &dyn Source,
-    ) -> Result<bool> {
-        let (Some((prefix, _)), this) = (&self.routes, &*self) else { return Ok(false) };
+    ) -> Result<()> {
+        let (Some((prefix, _)), this) = (&self.routes, &*self) else { return Ok(()) };
         let open = async |(folder, route): (String, Option<Arc<Route>>)| {
             let mut table = Table::open_to_write(prefix.child(&folder)?).await?;
             table.look_for_other_engines().await?;
@@ -127,16 +127,15 @@ impl Tables {
         };
         let unopened = stream::iter(folders.filter(|(folder, _)| !this.routed.contains_key(folder)));
         let opened: Vec<_> = unopened.map(open).buffered(PARALLEL_TABLES).try_collect().await?;
-        let has_opened = !opened.is_empty();
         self.routed.extend(opened);
         self.share_memory();
-        Ok(has_opened)
+        Ok(())
     }
 
     /// Opens every table that there is under the prefix.
     pub(super) async fn discover(&mut self, source: &dyn Source) -> Result<()> {
         let folders = self.address.discover(self.place()).await?;
-        self.open_routed(folders.into_iter().map(|folder| (folder, None)), source).await.map(drop)
+        self.open_routed(folders.into_iter().map(|folder| (folder, None)), source).await
     }
 
     /// Publishes the dead letters that any writer has decided and left.

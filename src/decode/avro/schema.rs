@@ -78,6 +78,9 @@ impl<'a> Walk<'a> {
         if let Some(name) = schema.get("connect.name").filter(|_| self.cdc == Cdc::Debezium) {
             block["name"] = name.clone();
         }
+        if let Some(parameters) = schema.get("connect.parameters").filter(|_| self.cdc == Cdc::Debezium) {
+            block["parameters"] = parameters.clone();
+        }
         block
     }
 }

@@ -7,8 +7,8 @@ use super::mongo::{self, Operation};
 use super::steps::{Action, Destination};
 use super::values::{Spellings, Values};
 use super::{Body, Change, Verb};
-use crate::decode::Cdc;
 use crate::decode::json::{self, Object, member, members};
+use crate::decode::{Cdc, DropList};
 use crate::record::{Style, fold_name};
 
 /// What a delete's `before` holds outside the replica identity.
@@ -121,7 +121,10 @@ fn read_row(
         None => None,
     };
     let sent = shaped.as_ref().or(sent);
-    let text = sent.map_or(&b"{}"[..], |sent| options.drop.apply(sent, &mut filtered));
+    // An event's rules come once its row is whole, and the fields that they read are dropped after them.
+    let read = if options.cdc == Cdc::Off { DropList::default() } else { options.rules.reads(&options.drop) };
+    let unread = (!read.is_empty()).then(|| options.drop.without(&read));
+    let text = sent.map_or(&b"{}"[..], |sent| unread.as_ref().unwrap_or(&options.drop).apply(sent, &mut filtered));
     let keep = || sent.filter(|_| options.drop.is_empty()).map_or_else(|| Bytes::copy_from_slice(text), Bytes::clone);
     if !options.is_keyed() {
         return Ok((Action::Put(keep()), None));
@@ -194,6 +197,17 @@ fn read_row(
         _ if let Some(name) = lacking => Action::Refuse(lost_key(name)),
         (None, _) => Action::Delete,
         (_, Some(fault)) => Action::Refuse(fault.clone()),
+        _ if let Some(name) = row.missing.iter().find(|name| read.touches(name)) => Action::Refuse(format!(
+            "it leaves out the unchanged value of {name:?}, which an expression reads and --drop keeps out of the table; \
+             use REPLICA IDENTITY FULL, and update the row again"
+        )),
+        _ if !read.is_empty() && change.is_redriven() && sent.is_some_and(|sent| !read.is_in(sent)) => {
+            Action::Refuse(format!(
+                "an expression reads {:?}, which --drop kept out of the letter; update the row in the database, or redrive \
+             with expressions that do without",
+                read.spelled()
+            ))
+        }
         (Some(_), _) if row.missing.is_empty() => Action::Put(text()),
         (Some(verb), _) => Action::Complete(text(), row.missing.clone(), verb),
     };

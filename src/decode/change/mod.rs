@@ -175,7 +175,7 @@ impl Change {
         Subject::new(payload, &self.batch, self.message()).passes(filter)
     }
 
-    /// An event's whole row after the rules. `None` if the table is not to have it. The `stored`
+    /// An event's whole row after the rules and `--drop`. `None` if the table is not to have it. The `stored`
     /// columns came from the table, and so have been transformed already.
     fn shaped(&self, row: Bytes, stored: &[String], options: &Options) -> Result<Option<Bytes>, String> {
         if options.rules.is_empty() || options.cdc == Cdc::Off {
@@ -183,10 +183,11 @@ impl Change {
         }
         let subject = Subject::new(&row, &self.batch, self.message());
         let filter = options.rules.filter.as_ref().filter(|filter| !self.is_filtered_whole(filter));
-        filter
-            .map_or(Ok(true), |filter| subject.passes(filter))?
-            .then(|| options.rules.transform_except(&subject, stored))
-            .transpose()
+        if !filter.map_or(Ok(true), |filter| subject.passes(filter))? {
+            return Ok(None);
+        }
+        let row = options.rules.transform_except(&subject, stored)?;
+        Ok(Some(if options.drop.is_empty() { row } else { options.drop.try_apply(&row)?.into_owned().into() }))
     }
 
     pub fn is_redriven(&self) -> bool {

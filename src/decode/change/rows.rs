@@ -13,7 +13,7 @@ use super::fold::{Fold, Known, Lookup};
 use super::mongo;
 use super::steps::{Action, Steps, is_rank_column};
 use crate::decode::json::{Certainty, Extras, Refusal, Rows, members};
-use crate::decode::{BATCH_CELLS, Target, source_json};
+use crate::decode::{BATCH_CELLS, Target};
 use crate::record::{
     ARRIVAL, Column, Format, Keying, Letter, OVERLAP, POSITION, Partition, Rank, SNAPSHOT, Style, Type, UTC, Upsert,
     arrow_fields, fold_name,
@@ -151,7 +151,7 @@ impl Steps {
                 && let Some((index, row)) = rows.next()
             {
                 let (change, message) = (&self.changes[*index], self.changes[*index].message());
-                let source = options.metadata.then(|| source_json(&change.batch, message));
+                let source = options.metadata.then(|| options.source_json(&change.batch, message));
                 let sent = batch.has_ds().then(|| change.batch.origin.sent(message)).flatten();
                 let extras = self.extras(*index, Extras { source, sent, ..Extras::default() });
                 match if options.format == Format::Raw {
@@ -176,7 +176,8 @@ impl Steps {
     fn finish(&self, fold: Fold, decoded: Decoded, mut target: Target, known: &Known) -> Result<Folded> {
         let Fold { rows, refused, mut upsert, is_overtaken, outdated, .. } = fold;
         if rows.is_empty() && self.table.columns.is_empty() {
-            target.survey_records(self.steps.iter().filter_map(|step| Some(&step.action.row()?[..])));
+            let sent = self.steps.iter().filter_map(|step| self.table.options.drop.try_apply(step.action.row()?).ok());
+            target.survey_records(sent.collect::<Vec<_>>().iter().map(AsRef::as_ref));
         }
         let ranks: Vec<Rank> = rows.into_iter().map(|(.., rank)| rank).collect();
         let columns = self.layout(&target.columns, &ranks)?;

@@ -106,6 +106,13 @@ impl Steps {
             table.keying.style != Some(Style::Documents) || !has_own_key || table.options.key == [mongo::ID],
             "MongoDB's deletes and partial updates name their documents only by _id; leave out --key"
         );
+        let needed = table.options.rules.reads(&table.options.drop);
+        ensure!(
+            table.keying.style != Some(Style::Documents) || needed.is_empty(),
+            "an expression reads {:?}, which --drop keeps out of the table, so it could not be worked out again for \
+             MongoDB's partial updates; leave out the one or the other",
+            needed.spelled()
+        );
         let given = changes.len();
         if !table.options.key.is_empty() {
             changes.extend(

@@ -134,6 +134,12 @@ impl Rules {
         self.transforms.iter().any(|transform| transform.writes(column))
     }
 
+    /// Those of the fields that any result may depend on.
+    pub fn reads(&self, fields: &DropList) -> DropList {
+        let expressions = self.transforms.iter().map(|transform| &transform.expression).chain(&self.filter);
+        expressions.fold(DropList::default(), |all, expression| all.union(&expression.reads(fields)))
+    }
+
     /// The record after the rules, or `None` if it is not wanted. Each rule sees the record as it came.
     pub fn shape(&self, subject: &Subject, drop: &DropList) -> Result<Option<Bytes>, String> {
         if let Some((lost, record)) = Lost::split(subject.text) {

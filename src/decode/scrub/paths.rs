@@ -34,6 +34,10 @@ impl DropList {
         Self { paths: self.paths.iter().chain(added).cloned().collect() }
     }
 
+    pub fn without(&self, other: &Self) -> Self {
+        Self { paths: self.paths.iter().filter(|path| !other.paths.contains(path)).cloned().collect() }
+    }
+
     /// Whether a top-level field, or anything in it, is dropped.
     pub fn touches(&self, field: &str) -> bool {
         self.paths.iter().any(|path| after(path, &folded(field)).is_some())

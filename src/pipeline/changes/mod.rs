@@ -51,7 +51,7 @@ type Shares = (BTreeMap<String, Prepared>, Prepared);
 impl Pipeline {
     /// `None` if the flush is to be gathered again.
     pub(super) async fn land_changes(&mut self, intent: Intent) -> Result<Option<Flush>> {
-        let mut collected = Collected::default();
+        let (mut collected, were_open) = (Collected::default(), self.tables.routed.len());
         self.collect(&mut collected).await?;
         let (shares, mut flush) = loop {
             let mut flush = Flush { halted: collected.halted.clone(), ..Flush::default() };
@@ -63,10 +63,9 @@ impl Pipeline {
             let route = |(folder, members): (&String, &Vec<usize>)| {
                 (folder.clone(), members.first().map(|first| collected.changes[*first].route.clone()))
             };
-            // Such a table may have consumed some of the letters that have been read.
-            if self.tables.open_routed(collected.routed.iter().map(route), source).await?
-                && source.delivery() == Delivery::Letters
-            {
+            self.tables.open_routed(collected.routed.iter().map(route), source).await?;
+            // A table that has just been opened may have consumed some of the letters that have been read.
+            if self.tables.routed.len() > were_open && source.delivery() == Delivery::Letters {
                 return self.restart().await.map(|()| None);
             }
             let shares = self.prepare(&collected).await?;
