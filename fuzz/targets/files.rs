@@ -40,7 +40,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let (_, orders) = files_under("examples").into_iter().find(|(name, _)| name == "orders.jsonl").unwrap();
     let pretty =
         "\u{FEFF}[\n  {\n    \"a\": [\n      {\"b\": \"é\"}\n    ]\n  },\r\n  {\"a\": 1},\n  oops\n]\n{\"a\":\"x\n{}{}";
-    let wide: Vec<_> = pretty.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let wide: Vec<_> = [0xFEFF].into_iter().chain(pretty.encode_utf16()).flat_map(u16::to_le_bytes).collect();
     let texts = [&orders[..400], pretty.as_bytes(), &wide];
     let packed = texts.iter().flat_map(|text| [text.to_vec(), gzip(text).repeat(2), zstd(text)]);
     let containers = avro::seeds().into_iter().flat_map(|seed| for_jobs([2], &seed[1..]));

@@ -48,7 +48,10 @@ fn answer(path: &str, meters: &[(String, Arc<Meter>)], world: &World) -> Respons
     let complaint =
         |(name, meter): &(String, Arc<Meter>)| Some(format!("{name:?} {}\n", meter.health().complaint(world.now())?));
     let (status, body) = match (path, meters.iter().filter_map(complaint).collect::<String>()) {
-        ("/metrics", _) => (StatusCode::OK, meter::render(meters, world.now())),
+        ("/metrics", _) => match meter::render(meters, world.now()) {
+            Ok(text) => (StatusCode::OK, text),
+            Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")),
+        },
         ("/healthz", complaints) if complaints.is_empty() => (StatusCode::OK, "ok\n".to_owned()),
         ("/healthz", complaints) => (StatusCode::SERVICE_UNAVAILABLE, complaints),
         _ => (StatusCode::NOT_FOUND, "try /metrics or /healthz\n".to_owned()),

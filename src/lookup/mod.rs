@@ -3,6 +3,7 @@
 
 #[cfg(feature = "mongodb")]
 mod mongodb;
+mod references;
 mod registry;
 
 use std::sync::Arc;

@@ -1,13 +1,15 @@
 //! Fetches schemas by id from a registry that speaks Confluent's API.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use percent_encoding::percent_decode_str;
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use reqwest::{Client, StatusCode};
 use serde::Deserialize;
 use url::Url;
 
+use super::references;
 use crate::record::{Backoff, World};
 
 pub struct Registry {
@@ -25,7 +27,14 @@ struct Found {
     schema: String,
     schema_type: Option<String>,
     #[serde(default)]
-    references: Vec<serde::de::IgnoredAny>,
+    references: Vec<Reference>,
+}
+
+#[derive(Deserialize)]
+struct Reference {
+    name: String,
+    subject: String,
+    version: i64,
 }
 
 #[derive(Deserialize)]
@@ -33,7 +42,9 @@ struct Refusal {
     error_code: u32,
 }
 
-const SCHEMA_NOT_FOUND: u32 = 40403;
+/// For a subject, a version and a schema.
+const NOT_FOUND: [u32; 3] = [40401, 40402, 40403];
+const MAX_REFERENCES: usize = 200;
 
 impl Registry {
     pub fn new(url: &str, world: World) -> Result<Self> {
@@ -56,7 +67,8 @@ impl Registry {
     }
 
     async fn get(&self, path: &str) -> Result<(StatusCode, bytes::Bytes), String> {
-        let query = self.query.as_ref().map_or_else(String::new, |query| format!("?{query}"));
+        let separator = if path.contains('?') { '&' } else { '?' };
+        let query = self.query.as_ref().map_or_else(String::new, |query| format!("{separator}{query}"));
         let mut request = self.client.get(format!("{}/{path}{query}", self.url.as_str().trim_end_matches('/')));
         if let Some((user, password)) = &self.credentials {
             request = request.basic_auth(user, Some(password));
@@ -82,29 +94,60 @@ impl Registry {
         }
     }
 
-    /// The schema's text, or why a message with this id cannot be read. It waits out an outage.
+    /// The schema's text with all that it refers to, or why a message with this id cannot be read.
     pub async fn schema(&self, id: u32) -> Result<Result<String, String>> {
+        let Found { schema, references: mut wanted, .. } = match self.find(&format!("schemas/ids/{id}"), id).await? {
+            Some(Found { schema_type: Some(kind), .. }) if kind != "AVRO" => {
+                return Ok(Err(format!("its schema {id} is {kind}, not Avro; check --format")));
+            }
+            Some(found) if found.references.is_empty() => return Ok(Ok(found.schema)),
+            Some(found) => found,
+            None => {
+                return Ok(Err(format!("the registry has no schema {id}; check that the producer uses the same one")));
+            }
+        };
+        let mut others = HashMap::new();
+        while let Some(Reference { name, subject, version }) = wanted.pop() {
+            if others.contains_key(&name) {
+                continue;
+            }
+            if others.len() == MAX_REFERENCES {
+                return Ok(Err(format!(
+                    "its schema {id} refers to more than {MAX_REFERENCES} others; register it whole"
+                )));
+            }
+            // Old messages may still need a version that has been deleted.
+            let path =
+                format!("subjects/{}/versions/{version}?deleted=true", utf8_percent_encode(&subject, NON_ALPHANUMERIC));
+            let Some(found) = self.find(&path, id).await? else {
+                return Ok(Err(format!(
+                    "its schema {id} refers to version {version} of {subject:?}, which the registry lacks; register that again"
+                )));
+            };
+            wanted.extend(found.references);
+            others.insert(name, serde_json::from_str(&found.schema).unwrap_or_default());
+        }
+        // Text that is not JSON is refused where schemas are read.
+        let Ok(mut whole) = serde_json::from_str(&schema) else { return Ok(Ok(schema)) };
+        references::write_out(&mut whole, &mut others);
+        Ok(Ok(whole.to_string()))
+    }
+
+    /// `None` if the registry says that it has none. It waits out an outage.
+    async fn find(&self, path: &str, id: u32) -> Result<Option<Found>> {
         let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(30));
         loop {
-            let why = match self.get(&format!("schemas/ids/{id}")).await {
-                Ok((StatusCode::OK, body)) => match serde_json::from_slice::<Found>(&body) {
-                    Ok(Found { schema_type: Some(kind), .. }) if kind != "AVRO" => {
-                        return Ok(Err(format!("its schema {id} is {kind}, not Avro; check --format")));
-                    }
-                    Ok(found) if !found.references.is_empty() => {
-                        return Ok(Err(format!("its schema {id} refers to others; register it whole")));
-                    }
-                    Ok(found) => return Ok(Ok(found.schema)),
+            let why = match self.get(path).await {
+                Ok((StatusCode::OK, body)) => match serde_json::from_slice(&body) {
+                    Ok(found) => return Ok(Some(found)),
                     Err(_) => "its answer is not a schema".to_owned(),
                 },
                 // A plain 404 may come from a proxy, or from a wrong address.
                 Ok((StatusCode::NOT_FOUND, body))
                     if serde_json::from_slice(&body)
-                        .is_ok_and(|refusal: Refusal| refusal.error_code == SCHEMA_NOT_FOUND) =>
+                        .is_ok_and(|refusal: Refusal| NOT_FOUND.contains(&refusal.error_code)) =>
                 {
-                    return Ok(Err(format!(
-                        "the registry has no schema {id}; check that the producer uses the same one"
-                    )));
+                    return Ok(None);
                 }
                 Ok((status, _)) if status.is_client_error() && !matches!(status.as_u16(), 408 | 429) => {
                     return Err(self.refusal(status));

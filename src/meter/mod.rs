@@ -10,9 +10,9 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+pub use self::prometheus::render;
 pub use health::{Backlog, Health};
 pub use prices::{Extras, Prices};
-pub use prometheus::render;
 pub use summary::{Counts, Summary};
 
 use crate::record::Timestamp;

@@ -3,6 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use prometheus::TextEncoder;
+use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
+
 use super::Meter;
 use crate::record::Timestamp;
 
@@ -30,21 +33,32 @@ const METRICS: [(&str, &str); 20] = [
     ("heartbeat_age_seconds", "The age of the connector's last heartbeat."),
 ];
 
-fn label(name: &str, value: &str) -> String {
-    format!("{name}=\"{}\"", value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
+fn sample(labels: &[(&str, &str)], value: f64) -> Metric {
+    let label = |(name, value): &(&str, &str)| {
+        let mut label = LabelPair::default();
+        label.set_name((*name).to_owned());
+        label.set_value((*value).to_owned());
+        label
+    };
+    // Its family's type says which of the two is written.
+    let (mut sample, mut counter, mut gauge) =
+        (Metric::from_label(labels.iter().map(label).collect()), Counter::default(), Gauge::default());
+    counter.set_value(value);
+    gauge.set_value(value);
+    sample.set_counter(counter);
+    sample.set_gauge(gauge);
+    sample
 }
 
 /// Each meter comes with its pipeline's name.
-pub fn render(meters: &[(String, Arc<Meter>)], now: Timestamp) -> String {
-    let mut samples = BTreeMap::<&str, String>::new();
+pub fn render(meters: &[(String, Arc<Meter>)], now: Timestamp) -> prometheus::Result<String> {
+    let mut samples = BTreeMap::<&str, Vec<Metric>>::new();
     for (pipeline, meter) in meters {
         let mut add = |name, labels: &[(&str, &str)], value: f64| {
-            let labels: Vec<_> = [("pipeline", pipeline.as_str())]
-                .iter()
-                .chain(labels)
-                .map(|(name, value)| label(name, value))
-                .collect();
-            *samples.entry(name).or_default() += &format!("alluvium_{name}{{{}}} {value}\n", labels.join(","));
+            samples
+                .entry(name)
+                .or_default()
+                .push(sample(&[&[("pipeline", pipeline.as_str())], labels].concat(), value));
         };
         let (summary, health, backlog) = (meter.summary(0.0), meter.health(), meter.backlog(now));
         for (name, value) in [
@@ -85,8 +99,12 @@ pub fn render(meters: &[(String, Arc<Meter>)], now: Timestamp) -> String {
         }
     }
     let family = |(name, help): (&str, &str)| {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        Some(format!("# HELP alluvium_{name} {help}\n# TYPE alluvium_{name} {kind}\n{}", samples.get(name)?))
+        let mut family = MetricFamily::default();
+        family.set_name(format!("alluvium_{name}"));
+        family.set_help(help.to_owned());
+        family.set_field_type(if name.ends_with("_total") { MetricType::COUNTER } else { MetricType::GAUGE });
+        family.set_metric(samples.remove(name)?);
+        Some(family)
     };
-    METRICS.into_iter().filter_map(family).collect()
+    TextEncoder::new().encode_to_string(&METRICS.into_iter().filter_map(family).collect::<Vec<_>>())
 }

@@ -25,6 +25,8 @@ pub struct Intake {
     meter: Arc<Meter>,
     world: World,
     policy: FlushPolicy,
+    /// Ends a flush before the policy would, for one whose messages need much memory later.
+    pub most_messages: usize,
     kept_limit: usize,
     stop: CancellationToken,
     is_stopping: bool,
@@ -78,6 +80,7 @@ impl Intake {
             wants_realigning: false,
             wake_at: None,
             policy: config.flush,
+            most_messages: usize::MAX,
             kept_limit: config.memory.kept_input(),
             stop,
             is_stopping: false,
@@ -96,7 +99,8 @@ impl Intake {
     /// The flush's next batch, of at most `most` messages, or `None` when the flush is due.
     /// Dropping the future loses nothing.
     pub async fn next(&mut self, most: usize) -> Option<Batch> {
-        let room = self.policy.messages.map_or(usize::MAX, |limit| limit.saturating_sub(self.flush.messages));
+        let room =
+            self.policy.messages.unwrap_or(usize::MAX).min(self.most_messages).saturating_sub(self.flush.messages);
         let can_seek = self.source.delivery() == Delivery::Seekable;
         if room == 0 || (!can_seek && self.flush.bytes >= self.kept_limit) {
             self.fill();

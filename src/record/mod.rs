@@ -38,6 +38,10 @@ pub const MAX_DECODED_BYTES: usize = 64 << 20;
 pub const RECORD_OVERHEAD: usize = 320;
 /// The deepest nesting that is decoded. A deeper record is a dead letter.
 pub const MAX_DEPTH: usize = 128;
+/// For a field that would become a column. Its name is repeated in every file's footer and statistics.
+pub const MAX_NAME_BYTES: usize = 1 << 10;
+/// The log repeats it for each of the partition's files.
+pub const MAX_PARTITION_BYTES: usize = 4 << 10;
 
 /// How a message's bytes are read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

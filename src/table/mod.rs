@@ -23,7 +23,7 @@ use tokio::task::JoinSet;
 
 pub use self::commit::{Outcome, Proposal, Stale};
 pub use self::definition::Definition;
-pub use self::keyed::{DeletionVectors, KeySettings, Keys, Pool};
+pub use self::keyed::{Allowance, DeletionVectors, KeySettings, Keys, Overdrawn, Pool};
 use self::landed::Landed;
 pub use self::landed::Suspects;
 pub use self::letters::{DeadLetters, Letters, StoredLetter};

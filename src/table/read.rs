@@ -11,6 +11,7 @@ use arrow_cast::{CastOptions, cast_with_options};
 use arrow_schema::{DataType, FieldRef, Fields, Schema};
 use futures::TryStreamExt;
 use parquet::arrow::ProjectionMask;
+use parquet::file::metadata::{ColumnChunkMetaData, RowGroupMetaData};
 use roaring::RoaringTreemap;
 
 use super::definition::PARQUET_FIELD_ID;
@@ -21,7 +22,7 @@ use super::{Definition, Table, mask};
 use crate::record::{Column, arrow_fields};
 
 /// Bounds a batch of wide rows.
-const BATCH_BYTES: i64 = 4 << 20;
+const BATCH_BYTES: i64 = 2 << 20;
 const BATCH_ROWS: i64 = 4096;
 
 pub struct Scan {
@@ -129,8 +130,14 @@ impl Projection {
 }
 
 pub fn batch_rows(builder: &Builder) -> usize {
-    let widest =
-        builder.metadata().row_groups().iter().map(|group| group.total_byte_size() / group.num_rows().max(1)).max();
+    // A dictionary can make long values that repeat look small.
+    let decoded = |chunk: &ColumnChunkMetaData| {
+        chunk.uncompressed_size().max(chunk.unencoded_byte_array_data_bytes().unwrap_or(0))
+    };
+    let width = |group: &RowGroupMetaData| {
+        group.columns().iter().map(decoded).fold(0, i64::saturating_add) / group.num_rows().max(1)
+    };
+    let widest = builder.metadata().row_groups().iter().map(width).max();
     (BATCH_BYTES / widest.unwrap_or(0).max(1)).clamp(1, BATCH_ROWS) as usize
 }
 

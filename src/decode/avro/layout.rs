@@ -94,7 +94,7 @@ struct Names<'a> {
     room: usize,
 }
 
-fn full_name<'a>(name: &'a str, namespace: &'a str) -> (&'a str, &'a str) {
+pub fn full_name<'a>(name: &'a str, namespace: &'a str) -> (&'a str, &'a str) {
     name.rsplit_once('.').unwrap_or((namespace, name))
 }
 

@@ -6,6 +6,7 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
+use super::layout::full_name;
 use crate::decode::Cdc;
 
 const MAX_NESTING: usize = 12;
@@ -13,36 +14,35 @@ const MAX_NESTING: usize = 12;
 const MAX_FIELDS: usize = 20_000;
 
 pub fn connect_block(schema: &Value, cdc: Cdc) -> Value {
-    Walk { named: HashMap::new(), cdc, room: MAX_FIELDS }.describe(schema, 0)
+    Walk { named: HashMap::new(), cdc, room: MAX_FIELDS }.describe(schema, "", 0)
 }
 
 struct Walk<'a> {
-    named: HashMap<&'a str, &'a Value>,
+    /// By namespace and name.
+    named: HashMap<(&'a str, &'a str), &'a Value>,
     cdc: Cdc,
     room: usize,
 }
 
-fn short(name: &str) -> &str {
-    name.rsplit('.').next().unwrap_or(name)
-}
-
 impl<'a> Walk<'a> {
     /// An object with no type leaves the value to inference.
-    fn describe(&mut self, schema: &'a Value, depth: usize) -> Value {
+    fn describe(&mut self, schema: &'a Value, mut namespace: &'a str, depth: usize) -> Value {
         self.room = self.room.saturating_sub(1);
         if let Some(name) = schema["name"].as_str() {
-            self.named.insert(short(name), schema);
+            let name = full_name(name, schema["namespace"].as_str().unwrap_or(namespace));
+            self.named.insert(name, schema);
+            namespace = name.0;
         }
         let kind = match (schema, &schema["type"]) {
             _ if depth > MAX_NESTING || self.room == 0 => return json!({}),
             (Value::Array(branches), _) => {
                 return match branches.iter().filter(|branch| **branch != "null").collect::<Vec<_>>()[..] {
-                    [only] => self.describe(only, depth + 1),
+                    [only] => self.describe(only, namespace, depth + 1),
                     _ => json!({"type": "string"}),
                 };
             }
             (Value::String(kind), _) | (_, Value::String(kind)) => kind.as_str(),
-            (_, inner) => return self.describe(inner, depth + 1),
+            (_, inner) => return self.describe(inner, namespace, depth + 1),
         };
         let logical = |name: &str| json!({"type": "string", "name": format!("io.debezium.time.{name}")});
         let mut block = match (schema["logicalType"].as_str().unwrap_or_default(), kind) {
@@ -57,21 +57,26 @@ impl<'a> Walk<'a> {
             (_, "long") => json!({"type": "int64"}),
             (_, "fixed") => json!({"type": "bytes"}),
             (_, "boolean" | "float" | "double" | "string" | "bytes") => json!({"type": kind}),
-            (_, "array") => json!({"type": "array", "items": self.describe(&schema["items"], depth + 1)}),
+            (_, "array") => json!({"type": "array", "items": self.describe(&schema["items"], namespace, depth + 1)}),
             (_, "map") => {
-                json!({"type": "map", "keys": {"type": "string"}, "values": self.describe(&schema["values"], depth + 1)})
+                json!({"type": "map", "keys": {"type": "string"}, "values": self.describe(&schema["values"], namespace, depth + 1)})
             }
             (_, "record") => {
                 let mut fields = Vec::new();
                 for field in schema["fields"].as_array().into_iter().flatten() {
-                    let mut described = self.describe(&field["type"], depth + 1);
+                    let mut described = self.describe(&field["type"], namespace, depth + 1);
                     described["field"] = field["name"].clone();
                     fields.push(described);
                 }
                 json!({"type": "struct", "fields": fields})
             }
             (_, name) => {
-                return self.named.get(short(name)).copied().map_or(json!({}), |named| self.describe(named, depth + 1));
+                let name = full_name(name, namespace);
+                return self
+                    .named
+                    .get(&name)
+                    .copied()
+                    .map_or(json!({}), |named| self.describe(named, name.0, depth + 1));
             }
         };
         // Debezium's own types are converted only where its events are read as such.

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::logical::Logical;
 use crate::decode::Cdc;
 use crate::decode::json::{member, members};
-use crate::record::{Column, TimeUnit, Type, column_name};
+use crate::record::{Column, MAX_NAME_BYTES, TimeUnit, Type, column_name};
 
 const REMEMBERED_BYTES: usize = 4 << 20;
 const MAX_NESTING: usize = 10;
@@ -70,7 +70,9 @@ impl Shapes {
 }
 
 fn fields(schema: &Value) -> impl Iterator<Item = (&str, &Value)> {
-    schema["fields"].as_array().into_iter().flatten().filter_map(|field| Some((field["field"].as_str()?, field)))
+    let named =
+        schema["fields"].as_array().into_iter().flatten().filter_map(|field| Some((field["field"].as_str()?, field)));
+    named.filter(|(name, _)| name.len() <= MAX_NAME_BYTES)
 }
 
 pub fn columns_of_block(block: &Value) -> Vec<Column> {

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 
 use super::cursor::{Cursor, Parse};
 use crate::decode::time;
-use crate::record::{Column, Type, column_name, fold_name};
+use crate::record::{Column, MAX_NAME_BYTES, Type, column_name, fold_name};
 
 /// Inference adds no column once the table has this many, nested ones counted.
 pub const MAX_COLUMNS: usize = 1000;
@@ -145,7 +145,7 @@ impl Room {
         while more {
             let name = cursor.name(&mut self.scratch)?;
             let mut index = members.index.get(name).copied();
-            if index.is_none() {
+            if index.is_none() && name.len() <= MAX_NAME_BYTES {
                 let name = String::from_utf8_lossy(name);
                 index = members.index.get(fold_name(&name).as_bytes()).copied();
                 if self.names > 0 {

@@ -7,7 +7,7 @@ use super::cursor::{Cursor, Syntax, minify_into};
 use super::fields::{Fields, Found};
 use crate::decode::target::{SchemaChanges, Target};
 use crate::decode::time;
-use crate::record::{TimeUnit, Type};
+use crate::record::{MAX_NAME_BYTES, TimeUnit, Type};
 
 /// Bounds the warnings about input whose field names never repeat.
 const NAMED_IGNORED_FIELDS: usize = 100;
@@ -143,6 +143,12 @@ impl Reader<'_> {
         let start = self.cursor.at;
         if !self.cursor.skip()? {
             return Ok(None);
+        }
+        if name.len() > MAX_NAME_BYTES {
+            let name = excerpt(name);
+            return Err(self.fail(format!(
+                "the name of its field {name:?} is longer than {MAX_NAME_BYTES} bytes; shorten it, or make its object a map with --schema"
+            )));
         }
         let path = format!("{}{}", fields.path, String::from_utf8_lossy(name).replace(STEP, "\\0"));
         match (found, self.target.changes) {

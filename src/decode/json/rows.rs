@@ -13,7 +13,7 @@ use super::fields::Fields;
 use super::reader::{Certainty, MESSAGE_CELLS, Reader, Refusal, Workspace, too_many_cells};
 use crate::decode::target::{DS, RAW_VALUE, RESCUED, SOURCE, Target};
 use crate::decode::time;
-use crate::record::{Column, TimePart, TimeUnit, Timestamp, Type, arrow_fields};
+use crate::record::{Column, MAX_PARTITION_BYTES, TimePart, TimeUnit, Timestamp, Type, arrow_fields};
 
 /// What a row takes from its message rather than from its record.
 #[derive(Default)]
@@ -253,6 +253,12 @@ impl PartitionColumn {
         let builder = &mut fields.builders[self.index];
         match builder.bytes(row) {
             Some([]) => builder.truncate(row),
+            Some(bytes) if bytes.len() > MAX_PARTITION_BYTES => {
+                return Err(format!(
+                    "{:?} is a partition column, and its value is longer than {MAX_PARTITION_BYTES} bytes; shorten it with --transform",
+                    builder.path
+                ));
+            }
             Some(bytes) if builder.column.kind == Type::Binary && std::str::from_utf8(bytes).is_err() => {
                 return Err(format!("{:?} is a partition column, so its bytes must be UTF-8 text", builder.path));
             }

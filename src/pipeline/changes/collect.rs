@@ -87,12 +87,14 @@ impl Collected {
 }
 
 impl Pipeline {
+    /// What the indexes leave free makes for larger files while a table is first filled.
+    pub(super) fn room_for_changes(&self) -> usize {
+        self.config.memory.changes() + self.tables.pool.free() / 5
+    }
+
     /// Adds batches until the flush is due.
     pub(super) async fn collect(&mut self, collected: &mut Collected) -> Result<()> {
-        let memory = self.config.memory;
-        // What the indexes leave free makes for larger files while a table is first filled.
-        let room =
-            (memory.changes() + self.tables.pool.free() / 5).min(self.config.flush.parquet_bytes.saturating_mul(8));
+        let room = self.room_for_changes().min(self.config.flush.parquet_bytes.saturating_mul(8));
         let (mut parsing, mut is_open) = (FuturesOrdered::new(), true);
         loop {
             tokio::select! {

@@ -13,7 +13,7 @@ use crate::pipeline::lane::{Lane, Role};
 use crate::pipeline::redrive::FENCE;
 use crate::record::{Head, Identity, MessageId, Positions, Standing};
 use crate::source::Delivery;
-use crate::table::{Definition, DeletionVectors, Keys, Outcome, Proposal, Split, Stale, Suspects, Writer};
+use crate::table::{Allowance, Definition, DeletionVectors, Keys, Outcome, Proposal, Split, Stale, Suspects, Writer};
 
 /// What a commit records besides its changes.
 #[derive(Default)]
@@ -68,7 +68,8 @@ impl Lane {
             }
             shared.letters.lock().await.publish(&self.table).await?;
             let (earlier, judged) = (prepared.duplicates, prepared.folded.bad_records());
-            prepared = self.prepare(prepared.members, shared).await?;
+            // The flush can no longer be cut, and its values have been found to fit.
+            prepared = self.prepare(prepared.members, shared, &Allowance::new(usize::MAX)).await?;
             prepared.duplicates += earlier;
             // --max-bad-share is about the flush as a whole.
             if prepared.folded.bad_records() > judged && self.config.max_bad_share.is_some() {

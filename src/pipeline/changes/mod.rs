@@ -8,6 +8,7 @@ mod commit;
 mod prepare;
 
 use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -27,7 +28,7 @@ use crate::lookup::Documents;
 use crate::meter::{Counts, Meter};
 use crate::record::{MessageId, Positions};
 use crate::source::{Delivery, Source};
-use crate::table::{DeadLetters, Stale};
+use crate::table::{Allowance, DeadLetters, Overdrawn, Stale};
 
 /// How long a key change's create waits for its delete, which may be in another partition.
 const LINGER: Duration = Duration::from_secs(2);
@@ -68,7 +69,7 @@ impl Pipeline {
             if self.tables.routed.len() > were_open && source.delivery() == Delivery::Letters {
                 return self.restart().await.map(|()| None);
             }
-            let shares = self.prepare(&collected).await?;
+            let Some(shares) = self.prepare_or_cut(&collected).await? else { return Ok(None) };
             let all = || shares.0.values().chain([&shares.1]);
             if collected.halted.is_none() && all().any(|share| share.folded.is_overtaken) && self.intake.linger(LINGER)
             {
@@ -128,15 +129,35 @@ impl Pipeline {
         (shared, routed, root)
     }
 
-    async fn prepare(&mut self, collected: &Collected) -> Result<Shares> {
+    /// A short change may need a long stored value. `None` if the flush is to be gathered again, with fewer messages.
+    async fn prepare_or_cut(&mut self, collected: &Collected) -> Result<Option<Shares>> {
+        let messages = collected.batches.iter().map(|(batch, _)| batch.messages.len()).sum::<usize>();
+        let messages = messages.min(self.intake.most_messages);
+        let allowance = Allowance::new(if messages > 1 { self.room_for_changes() / 2 } else { usize::MAX });
+        let prepared = self.prepare(collected, &allowance).await;
+        let fitting = ((messages as f64 * 0.8 / allowance.share_needed()) as usize).max(1);
+        match prepared {
+            Err(error) if error.is::<Overdrawn>() => {
+                self.intake.most_messages = fitting.min(messages - 1);
+                self.intake.replay(&self.tables.root.seen).await.map(|()| None)
+            }
+            prepared => {
+                let most = &mut self.intake.most_messages;
+                *most = fitting.clamp(*most, most.saturating_mul(2));
+                prepared.map(Some)
+            }
+        }
+    }
+
+    async fn prepare(&mut self, collected: &Collected, allowance: &Arc<Allowance>) -> Result<Shares> {
         let resumed_from = Positions::new();
         let (shared, routed, root) = self.split(collected, &resumed_from);
         let lanes = routed.iter_mut().filter_map(|(folder, lane)| Some((folder, lane, collected.routed.get(folder)?)));
         let prepare = async |(folder, lane, members): (&String, &mut Lane, &Vec<usize>)| {
-            anyhow::Ok((folder.clone(), lane.prepare(members.clone(), &shared).await?))
+            anyhow::Ok((folder.clone(), lane.prepare(members.clone(), &shared, allowance).await?))
         };
         let routed = stream::iter(lanes).map(prepare).buffer_unordered(PARALLEL_TABLES).try_collect().await?;
-        Ok((routed, root.prepare(collected.root.clone(), &shared).await?))
+        Ok((routed, root.prepare(collected.root.clone(), &shared, allowance).await?))
     }
 
     /// Adds to `flush` what lands, even if the flush as a whole then proves stale.

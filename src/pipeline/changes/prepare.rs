@@ -1,6 +1,7 @@
 //! Folds one table's changes onto what it holds, asking it and MongoDB for what the fold lacks.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use foldhash::HashSet;
@@ -12,7 +13,7 @@ use crate::lookup::Documents;
 use crate::pipeline::lane::{Lane, Role};
 use crate::record::{Floors, Identity, KeyHash, Place, Standing, Timeline};
 use crate::source::Delivery;
-use crate::table::Suspects;
+use crate::table::{Allowance, Suspects};
 
 pub struct Prepared {
     /// The flush's changes that are the table's, and that it did not have.
@@ -43,7 +44,12 @@ impl Shared<'_> {
 }
 
 impl Lane {
-    pub(super) async fn prepare(&mut self, mut members: Vec<usize>, shared: &Shared<'_>) -> Result<Prepared> {
+    pub(super) async fn prepare(
+        &mut self,
+        mut members: Vec<usize>,
+        shared: &Shared<'_>,
+        allowance: &Arc<Allowance>,
+    ) -> Result<Prepared> {
         let (offered, all) = (members.len(), &shared.collected.changes);
         if self.role == Role::Routed {
             members.retain(|member| !all[*member].batch.origin.is_covered(all[*member].message(), &self.covered));
@@ -77,7 +83,7 @@ impl Lane {
             known.vacated = self.keys.vacated(&steps.wanted_positions(&known)).await?;
             known.inherited = self.keys.marked(&steps.wanted_markers(&known)).await?;
             let (places, columns) = steps.wanted_rows(&known);
-            known.rows = self.keys.fetch(&self.table, &places, &columns).await?;
+            known.rows = self.keys.fetch(&self.table, &places, &columns, allowance).await?;
         }
         loop {
             let outcome;

@@ -123,6 +123,10 @@ impl Chunks {
             }
         };
         self.buffer.truncate(filled);
+        // A batch holds on to its whole buffer, so a short file's must be short too.
+        if filled < CHUNK_BYTES / 2 {
+            self.buffer = BytesMut::from(&self.buffer[..]);
+        }
         outcome
     }
 

@@ -18,18 +18,21 @@ pub fn wrong_format(sample: &[u8], format: Format) -> Option<String> {
 }
 
 fn not_json(sample: &[u8]) -> Option<String> {
-    const OTHERS: [(&[u8], &str); 8] = [
+    const OTHERS: [(&[u8], &str); 7] = [
         (b"PAR1", "it is a Parquet file; convert it to JSON"),
         (b"Obj\x01", "it is an Avro container; pass --format avro"),
         (b"PK\x03\x04", "it is a zip archive or a spreadsheet; unpack it, or export it as JSON"),
         (b"BZh", "it is compressed with bzip2; unpack it, or use gzip or zstd"),
         (b"\xFD7zXZ", "it is compressed with xz; unpack it, or use gzip or zstd"),
         (b"%PDF", "it is a PDF"),
-        (b"\xFF\xFE\0\0", "it is UTF-32; save it as UTF-8"),
         (b"\0\0\xFE\xFF", "it is UTF-32; save it as UTF-8"),
     ];
     if let Some((_, why)) = OTHERS.iter().find(|(magic, _)| sample.starts_with(magic)) {
         return Some((*why).to_owned());
+    }
+    // UTF-32 with a little-endian mark has been read as UTF-16, and so looks the same.
+    if let [1..=0x7F, 0, _, 0, ..] | [0, 1..=0x7F, 0, ..] = sample {
+        return Some("it is UTF-16 with no byte order mark, or UTF-32; save it as UTF-8".to_owned());
     }
     if sample.get(257..262) == Some(b"ustar") {
         return Some("it is a tar archive; unpack it".to_owned());

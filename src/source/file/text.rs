@@ -19,48 +19,34 @@ pub fn of_file(mut file: File, meter: Option<Arc<Meter>>, format: Format, checks
     (&file).take(4).read_to_end(&mut head)?;
     file.rewind()?;
     let file = Box::new(Counted { file, position: 0, meter });
-    match Codec::of(&head) {
+    Ok(match Codec::of(&head) {
         Some(codec) => in_utf8(Box::new(Members::new(file, codec, checksums)), format),
         None => in_utf8(file, format),
-    }
+    })
 }
 
 pub fn of_pipe(pipe: Text, format: Format) -> io::Result<Text> {
     let ((head, pipe), checksums) = (peek(pipe)?, Checksums::BeforeText(Verified::default()));
-    match Codec::of(&head) {
+    Ok(match Codec::of(&head) {
         Some(codec) => in_utf8(Box::new(Members::new(Box::new(Spool::new(pipe)), codec, checksums)), format),
         None => in_utf8(pipe, format),
-    }
+    })
 }
 
-fn in_utf8(text: Text, format: Format) -> io::Result<Text> {
-    if format != Format::Json {
-        return Ok(text);
+/// The byte order mark decides, and text without one passes as it is.
+fn in_utf8(text: Text, format: Format) -> Text {
+    match format {
+        Format::Json => Box::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(text)),
+        Format::Avro | Format::Raw => text,
     }
-    let (head, mut text) = peek(text)?;
-    let encoding = match head[..] {
-        [0xEF, 0xBB, 0xBF, ..] => {
-            text.read_exact(&mut [0; 3])?;
-            return Ok(text);
-        }
-        [0xFF, 0xFE, 0, 0] => return Ok(text),
-        [0xFF, 0xFE, ..] | [1..=0x7F, 0, 1..=0x7F, 0] => encoding_rs::UTF_16LE,
-        [0xFE, 0xFF, ..] | [0, 1..=0x7F, 0, 1..=0x7F] => encoding_rs::UTF_16BE,
-        _ => return Ok(text),
-    };
-    Ok(Box::new(DecodeReaderBytesBuilder::new().encoding(Some(encoding)).strip_bom(true).build(text)))
 }
 
 /// The first four bytes, or the first line if that is shorter, and a reader that still has them.
 fn peek(mut input: Text) -> io::Result<(Vec<u8>, Text)> {
     let mut head = Vec::new();
     while head.len() < 4 && !matches!(head[..], [1..=0x7F, b'\n'] | [1..=0x7F, 1..=0x7F, b'\n']) {
-        match input.by_ref().take(1).read_to_end(&mut head) {
-            Ok(0) => break,
-            Ok(_) => {}
-            // The next read meets it again, where it is reported.
-            Err(error) if matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::InvalidData) => break,
-            Err(error) => return Err(error),
+        if input.by_ref().take(1).read_to_end(&mut head)? == 0 {
+            break;
         }
     }
     Ok((head.clone(), Box::new(Cursor::new(head).chain(input))))

@@ -21,6 +21,7 @@ use anyhow::{Context, Result};
 use foldhash::HashMap;
 
 use self::entry::{Kind, SLOTS};
+pub use self::fetch::{Allowance, Overdrawn};
 use self::index::Index;
 pub use self::index::Pool;
 use self::markers::Markers;

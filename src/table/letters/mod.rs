@@ -20,7 +20,7 @@ use super::log::note::{Ids, LetterNote};
 use super::{Definition, Limits, Location, Proposal, Scan, Split, Store, Table, Writer};
 use crate::record::{AppId, Column, Letter, MessageId, OnDataLoss};
 
-const LIMITS: Limits = Limits { arrow_bytes: 24 << 20, held_bytes: usize::MAX, parquet_bytes: usize::MAX };
+const LIMITS: Limits = Limits { arrow_bytes: 12 << 20, held_bytes: usize::MAX, parquet_bytes: usize::MAX };
 
 pub struct DeadLetters {
     store: Store,
@@ -29,6 +29,7 @@ pub struct DeadLetters {
     /// Not opened until there is a dead letter.
     table: Option<Table>,
     has_checked_files: bool,
+    bookmark: removal::Bookmark,
     pub on_data_loss: OnDataLoss,
 }
 
@@ -57,6 +58,7 @@ impl DeadLetters {
             chain: AppId::DeadLetters(place),
             table: None,
             has_checked_files: false,
+            bookmark: removal::Bookmark::default(),
             on_data_loss: OnDataLoss::Fail,
         })
     }

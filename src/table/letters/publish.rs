@@ -3,7 +3,6 @@
 use anyhow::{Context, Result};
 
 use super::DeadLetters;
-use super::removal::remove;
 use crate::record::{AppId, Positions};
 use crate::table::log::actions::{Add, object_path};
 use crate::table::log::note::LetterNote;
@@ -29,13 +28,14 @@ impl DeadLetters {
             let Some((id, notes)) = self.unpublished(main).await? else { return Ok(()) };
             for (version, note) in notes.into_iter().rev() {
                 let definition = self.definition().await?;
+                let mut bookmark = std::mem::take(&mut self.bookmark);
                 let table = self.table().await?;
                 let mut proposal = table.propose(definition, "dead-letters");
                 proposal.adds = note.add;
                 if let Some(consumed) = note.consumed.filter(|_| table.version().is_some()) {
                     let consumed = consumed.load(main.store()).await?;
                     let consumed = consumed.with_context(|| format!("the list of dead letters that version {version} of {} landed is missing; restore the table's files", main.name()))?;
-                    remove(table, |letter| consumed.binary_search(&letter.id).is_ok(), &mut proposal).await?;
+                    bookmark.remove(table, &consumed, &mut proposal).await?;
                 }
                 proposal.move_positions(&[(id.clone(), version.0 as i64)].into(), table.positions());
                 if let Outcome::Stale(_) = table.commit(&proposal).await? {
@@ -43,6 +43,7 @@ impl DeadLetters {
                 }
                 table.checkpoint_if_due().await;
                 table.finish_checkpoint().await;
+                self.bookmark = bookmark;
             }
             return Ok(());
         }

@@ -1,6 +1,9 @@
 //! Which files to rewrite together. No I/O.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::hash::Hash;
+
+use xxhash_rust::xxh3::Xxh3;
 
 use crate::table::log::actions::Add;
 
@@ -26,21 +29,16 @@ pub struct Packing {
     pub memory: usize,
 }
 
-#[derive(Clone)]
+/// As little of a file as choosing needs, since a table may have very many.
+#[derive(Clone, Copy)]
 pub struct Candidate {
-    /// Without its statistics.
-    pub file: Add,
+    /// The caller's number for it, which falls from older files to newer.
+    pub number: u64,
+    partition: [u8; 16],
+    modified: i64,
+    pub live_bytes: u64,
     pub rows: u64,
-}
-
-impl Candidate {
-    fn masked_share(&self) -> f64 {
-        self.file.deletion_vector.as_ref().map_or(0.0, |vector| vector.cardinality as f64 / self.rows.max(1) as f64)
-    }
-
-    pub fn live_bytes(&self) -> u64 {
-        (self.file.size as f64 * (1.0 - self.masked_share())) as u64
-    }
+    is_overmasked: bool,
 }
 
 impl Packing {
@@ -49,44 +47,55 @@ impl Packing {
         self.memory as u64 / 16
     }
 
-    fn is_overmasked(&self, candidate: &Candidate) -> bool {
-        candidate.masked_share() >= HEAVILY_MASKED
-            || (self.effort == Effort::Purge && candidate.file.deletion_vector.is_some())
+    /// The files whose log actions can be held until a commit.
+    pub fn most_files(&self) -> usize {
+        (self.memory / 8192).max(64)
     }
 
     /// `None` for a file that is good as it is.
-    pub fn candidate(&self, file: Add) -> Option<Candidate> {
+    pub fn candidate(&self, file: &Add, number: u64) -> Option<Candidate> {
         // With no statistics, a row is taken to be small.
-        let candidate = Candidate { rows: file.rows().unwrap_or(file.size / 8), file: Add { stats: None, ..file } };
-        let is_small =
-            candidate.live_bytes() < self.file_bytes as u64 * 3 / 4 && candidate.file.clustering_provider.is_none();
-        (is_small || self.is_overmasked(&candidate)).then_some(candidate)
+        let rows = file.rows().unwrap_or(file.size / 8);
+        let masked_share =
+            file.deletion_vector.as_ref().map_or(0.0, |vector| vector.cardinality as f64 / rows.max(1) as f64);
+        let live_bytes = (file.size as f64 * (1.0 - masked_share)) as u64;
+        let is_overmasked =
+            masked_share >= HEAVILY_MASKED || (self.effort == Effort::Purge && file.deletion_vector.is_some());
+        let is_small = live_bytes < self.file_bytes as u64 * 3 / 4 && file.clustering_provider.is_none();
+        (is_small || is_overmasked).then(|| {
+            let mut hasher = Xxh3::new();
+            file.partition_values.hash(&mut hasher);
+            let partition = hasher.digest128().to_le_bytes();
+            Candidate { number, partition, modified: file.modification_time, live_bytes, rows, is_overmasked }
+        })
     }
 
-    /// `candidates` are oldest first, and so is each group. None has more than `most_rows`, but for one file.
-    pub fn groups(&self, candidates: Vec<Candidate>, most_rows: u64) -> Vec<Vec<Candidate>> {
-        let mut partitions = BTreeMap::<_, Vec<_>>::new();
-        for candidate in candidates {
-            partitions.entry(candidate.file.partition_values.clone()).or_default().push(candidate);
-        }
+    /// Each group is oldest first. None has more than `most_rows`, but for one file.
+    pub fn groups(&self, mut candidates: Vec<Candidate>, most_rows: u64) -> Vec<Vec<Candidate>> {
+        candidates.sort_unstable_by_key(|file| (file.partition, file.modified, Reverse(file.number)));
         let mut groups = Vec::new();
-        for mut files in partitions.into_values() {
-            if self.effort == Effort::Thrifty {
-                let largest = worth_joining(files.iter().map(Candidate::live_bytes).collect());
-                files.retain(|file| file.live_bytes() <= largest || self.is_overmasked(file));
+        let mut close = |group: Vec<Candidate>| {
+            if group.len() > 1 || group.iter().any(|file| file.is_overmasked) {
+                groups.push(group);
             }
+        };
+        for files in candidates.chunk_by(|a, b| a.partition == b.partition) {
+            let largest = match self.effort {
+                Effort::Thrifty => worth_joining(files.iter().map(|file| file.live_bytes).collect()),
+                Effort::Full | Effort::Purge => u64::MAX,
+            };
             let (mut group, mut bytes, mut rows) = (Vec::new(), 0, 0);
-            for file in files {
-                if bytes >= 2 * self.file_bytes as u64 || file.rows.saturating_add(rows) > most_rows {
-                    groups.push(std::mem::take(&mut group));
+            for file in files.iter().filter(|file| file.live_bytes <= largest || file.is_overmasked) {
+                let is_full = bytes >= 2 * self.file_bytes as u64 || group.len() >= self.most_files();
+                if is_full || file.rows.saturating_add(rows) > most_rows {
+                    close(std::mem::take(&mut group));
                     (bytes, rows) = (0, 0);
                 }
-                (bytes, rows) = (file.live_bytes().saturating_add(bytes), file.rows.saturating_add(rows));
-                group.push(file);
+                (bytes, rows) = (file.live_bytes.saturating_add(bytes), file.rows.saturating_add(rows));
+                group.push(*file);
             }
-            groups.push(group);
+            close(group);
         }
-        groups.retain(|group| group.len() > 1 || group.iter().any(|file| self.is_overmasked(file)));
         groups
     }
 }
@@ -110,10 +119,11 @@ mod tests {
     fn a_schedule_leaves_a_large_file_until_enough_has_gathered_beside_it() {
         let sizes = |effort, mebibytes: &[u64]| {
             let packing = Packing { file_bytes: 128 << 20, effort, memory: 1 << 30 };
-            let files =
-                mebibytes.iter().filter_map(|size| packing.candidate(Add { size: size << 20, ..Add::default() }));
+            let files = (0..)
+                .zip(mebibytes.iter().rev())
+                .filter_map(|(number, size)| packing.candidate(&Add { size: size << 20, ..Add::default() }, number));
             let groups = packing.groups(files.collect(), u64::MAX);
-            groups.iter().map(|group| group.iter().map(|file| file.file.size >> 20).collect()).collect::<Vec<Vec<_>>>()
+            groups.iter().map(|group| group.iter().map(|file| file.live_bytes >> 20).collect()).collect::<Vec<Vec<_>>>()
         };
         assert_eq!(sizes(Effort::Thrifty, &[60, 2, 2, 120]), [[2, 2]]);
         assert_eq!(sizes(Effort::Thrifty, &[60, 8, 8]), [[60, 8, 8]]);

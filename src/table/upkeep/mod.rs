@@ -3,6 +3,7 @@
 mod choose;
 mod needed;
 mod optimize;
+mod plan;
 mod rewrite;
 mod sort;
 mod survey;
@@ -67,10 +68,6 @@ impl Table {
         let (last, now) = (self.last_done(chore).unwrap_or(created), self.world().now());
         // A time that has not come yet was recorded by a fast clock, and tells nothing.
         Some(if last > now.after(CLOCK_MARGIN) { now.before(CLOCK_MARGIN) } else { last.after(period) })
-    }
-
-    pub async fn needs_optimizing(&self, packing: Packing) -> Result<bool> {
-        Ok(!self.plan_compaction(packing).await?.is_empty())
     }
 
     /// Records that a chore starts now. False if another writer has just done so.

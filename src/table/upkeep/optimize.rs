@@ -9,7 +9,7 @@ use anyhow::Result;
 use roaring::RoaringTreemap;
 
 use super::Chore;
-use super::choose::{Candidate, Packing};
+use super::choose::Packing;
 use super::rewrite::{Rewritten, rewrite};
 use crate::table::log::actions::{Add, Remove, object_path};
 use crate::table::{Outcome, Proposal, Stale, Table, Version, mask};
@@ -29,49 +29,41 @@ pub struct Optimized {
     pub files_lost: u64,
 }
 
-/// The files that have been copied, by their paths: as the table has them now, if it does.
+/// The files that are being copied, and those that have changed since the plan, by their paths: as the
+/// table has them now, if it does.
 struct Followed {
     version: Option<Version>,
     files: BTreeMap<String, Option<Add>>,
 }
 
 impl Table {
-    pub(super) async fn plan_compaction(&self, packing: Packing) -> Result<Vec<Vec<Candidate>>> {
-        let mut candidates = Vec::new();
-        self.log.for_each_file(|file| candidates.extend(packing.candidate(file))).await?;
-        candidates.reverse();
-        candidates.sort_by_key(|candidate| candidate.file.modification_time);
-        let is_mapped = self.definition().is_some_and(|definition| definition.has_deletion_vectors());
-        Ok(packing.groups(candidates, if is_mapped { packing.most_rows() } else { u64::MAX }))
-    }
-
     pub async fn optimize(&mut self, packing: Packing) -> Result<Optimized> {
         let (definition, mut optimized) = (self.existing()?.clone(), Optimized::default());
-        let mut groups = self.plan_compaction(packing).await?.into_iter().peekable();
-        let files = groups
-            .clone()
-            .flatten()
-            .map(|candidate| (object_path(&candidate.file.path), Some(candidate.file)))
-            .collect();
-        let mut followed = Followed { version: self.version(), files };
-        while groups.peek().is_some() {
+        let mut plan = self.plan_compaction(packing).await?;
+        let mut followed = Followed { version: self.version(), files: BTreeMap::new() };
+        while plan.groups.len() > 0 {
             let (mut done, mut bytes, mut rows, mut count) = (Vec::new(), 0, 0, 0);
             while bytes < packing.file_bytes as u64
                 && rows < packing.most_rows() / 2
-                && count < FILES_A_COMMIT
-                && let Some(mut group) = groups.next()
+                && count < FILES_A_COMMIT.min(packing.most_files() / 2)
+                && let Some(group) = plan.groups.next()
             {
-                group.retain_mut(|candidate| {
-                    let current = followed.files[&object_path(&candidate.file.path)].clone();
-                    current.map(|current| candidate.file = current).is_some()
-                });
-                bytes += group.iter().map(|candidate| candidate.live_bytes()).sum::<u64>();
-                (rows, count) = (rows + group.iter().map(|candidate| candidate.rows).sum::<u64>(), count + group.len());
-                done.push(rewrite(self.store(), &definition, group, packing).await?);
+                let mut files = Vec::new();
+                for candidate in &group {
+                    let planned = plan.file(candidate)?;
+                    files.extend(followed.files.entry(object_path(&planned.path)).or_insert(Some(planned)).clone());
+                    (bytes, rows, count) = (bytes + candidate.live_bytes, rows + candidate.rows, count + 1);
+                }
+                done.push(rewrite(self.store(), &definition, files, packing).await?);
             }
-            let is_usable = self.commit_copies(&done, &mut followed, &mut optimized).await?;
-            if !is_usable {
+            if !self.commit_copies(&done, &mut followed, &mut optimized).await? {
                 break;
+            }
+            if plan.groups.len() > 0 && !self.follow(&mut followed).await? {
+                break;
+            }
+            for original in done.into_iter().flat_map(|group| group.originals) {
+                followed.files.remove(&object_path(&original.file.path));
             }
             self.checkpoint_if_due().await;
         }
@@ -120,9 +112,7 @@ impl Table {
 
     async fn follow(&self, followed: &mut Followed) -> Result<bool> {
         let Some(changed) = self.log.changed_files(followed.version).await? else { return Ok(false) };
-        for (path, file) in changed {
-            followed.files.entry(path).and_modify(|known| *known = file);
-        }
+        followed.files.extend(changed);
         followed.version = self.version();
         Ok(true)
     }

@@ -11,7 +11,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 use roaring::RoaringTreemap;
 
-use super::choose::{Candidate, Packing};
+use super::choose::Packing;
 use super::sort::Sorter;
 use crate::record::{Column, arrow_fields};
 use crate::table::log::actions::{Add, object_path};
@@ -86,10 +86,10 @@ impl Copier {
 pub async fn rewrite(
     store: &Store,
     definition: &Arc<Definition>,
-    group: Vec<Candidate>,
+    files: Vec<Add>,
     packing: Packing,
 ) -> Result<Rewritten> {
-    let (world, files) = (&store.world, group.into_iter().map(|candidate| candidate.file).collect::<Vec<_>>());
+    let world = &store.world;
     let masks = mask::load_all(store, files.iter()).await?;
     let origin = Arc::new(Field::new("origin", DataType::UInt64, false));
     let schema = Arc::new(Schema::new([&arrow_fields(&definition.columns)[..], &[origin]].concat()));

@@ -151,18 +151,22 @@ impl Writer {
         std::mem::take(&mut self.waiting)
     }
 
+    fn group_overhead(&self) -> usize {
+        self.definition.data_columns().map(Column::leaves).sum::<usize>() * CHUNK_OVERHEAD
+    }
+
     fn encode_whole(&mut self) -> Result<()> {
         let (encoder, batches) = (self.encoder()?, self.take_waiting());
+        self.overhead_bytes += self.group_overhead();
         self.encoding.push_back(self.store.world.compute(move || Ok(vec![(0, encoder.encode(batches)?)])).boxed());
         Ok(())
     }
 
     async fn encode_partitions(&mut self) -> Result<()> {
-        let leaves: usize = self.definition.data_columns().map(Column::leaves).sum();
+        let group_overhead = self.group_overhead();
         let touched = self.partitions.iter().filter(|partition| !partition.rows.is_empty());
-        let overhead: usize = touched
-            .map(|partition| leaves * CHUNK_OVERHEAD + partition.file.as_ref().map_or(FILE_OVERHEAD, |_| 0))
-            .sum();
+        let overhead: usize =
+            touched.map(|partition| group_overhead + partition.file.as_ref().map_or(FILE_OVERHEAD, |_| 0)).sum();
         if self.parquet_bytes + self.overhead_bytes + overhead + self.waiting_bytes / 4 > self.limits.held_bytes {
             self.crowded = true;
             return Ok(());
