@@ -7,6 +7,7 @@ import backlog
 import cold
 import endurance
 import measure
+import shapes
 import shards
 import topic
 import upkeep_cost
@@ -18,6 +19,7 @@ import warm
 BENCHMARKS = {
     "append": append.speed,
     "memory": append.memory,
+    "shapes": shapes.memory,
     "upsert": upsert.speed,
     "upsert-scale": upsert.scale,
     "upsert-s3": upsert_s3.cost,

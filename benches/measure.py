@@ -56,7 +56,7 @@ def cpu_seconds(pid: int) -> float:
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
-def run(command: Sequence[str | Path], environment: Mapping[str, str] | None = None) -> Run:
+def run(command: Sequence[str | Path], environment: Mapping[str, str] | None = None, code: int = 0) -> Run:
     os.sync()
     started, peak = time.perf_counter(), 0.0
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment)
@@ -66,7 +66,7 @@ def run(command: Sequence[str | Path], environment: Mapping[str, str] | None = N
     seconds = time.perf_counter() - started
     _, status, usage = ended
     process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
+    if process.returncode != code:
         raise subprocess.CalledProcessError(process.returncode, command)
     return Run(seconds, usage.ru_utime + usage.ru_stime, peak)
 

@@ -240,3 +240,28 @@ def test_a_block_that_would_never_end_is_one_dead_letter(alluvium, file, table, 
     file.write_bytes(header(schema, "zstandard") + bad + block(schema, [{"id": 1, "items": []}], "zstandard"))
     report = alluvium.ingest(file, table, *AVRO)
     assert (report["rows"], report["dead_letters"]) == (1, 1)
+
+
+def test_types_with_one_name_in_two_namespaces_stay_apart(alluvium, file, table):
+    a, b = record("a.Item", n="long"), record("Item", text="string") | {"namespace": "b"}
+    schema = record("a.Event", id="long", first=a, second=b, third="Item", fourth="b.Item")
+    value = {"id": 1, "first": {"n": 1}, "second": {"text": "x"}, "third": {"n": 2}, "fourth": {"text": "y"}}
+    file.write_bytes(container(schema, [value]))
+    alluvium.ingest(file, table, *AVRO)
+    assert rows(table) == [value]
+
+
+def test_a_schema_may_refer_to_other_subjects(drain, registry, topic, table):
+    def referring(schema, **subjects):
+        names = [{"name": f"shop.{name}", "subject": subject, "version": 1} for name, subject in subjects.items()]
+        return registry.register(schema, references=names)
+
+    money = record("shop.Money", cents="int")
+    registry.subjects["shop/money"] = referring(money)
+    registry.subjects["item"] = referring(record("shop.Item", price="Money"), Money="shop/money")
+    order = record("Order", id="long", item="shop.Item", total="shop.Money")
+    whole = record("Order", id="long", item=record("shop.Item", price=money), total="shop.Money")
+    value = {"id": 1, "item": {"price": {"cents": 5}}, "total": {"cents": 7}}
+    topic.put([framed(referring(order, Item=subject), datum(whole, value)) for subject in ("item", "gone")])
+    drain(topic, table, *AVRO)
+    assert rows(table) == [value] and '"gone", which the registry lacks' in letters(table)[0]["error"]

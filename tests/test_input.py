@@ -114,7 +114,7 @@ def test_a_record_above_16_mib_is_refused_and_its_neighbours_land(alluvium, tabl
         (CLEAN.encode("utf-16-be"), "UTF-16 with no byte order mark"),
         (CLEAN.encode("utf-32"), "UTF-32"),
         (b"{'id': 1}\n", "starts with"),
-        (gzip.compress(b"<xml/>", mtime=0), "<xml/>"),
+        (gzip.compress(b"<xml/>", mtime=0), "XML"),
     ],
 )
 def test_a_file_in_the_wrong_format_gets_one_message_and_nothing_is_written(alluvium, table, tmp_path, content, words):
@@ -150,3 +150,12 @@ def test_half_a_line_from_a_pipe_that_broke_off_does_not_land(alluvium, table):
     cut = gzip.compress(b"whole\nhal") + packer.compress(b"f\nunchecked\n") + packer.flush(zlib.Z_SYNC_FLUSH)
     alluvium.ingest("-", table, "--format", "raw", stdin=cut, code=1)
     assert rows(table) == [{"value": b"whole"}]
+
+
+@pytest.mark.parametrize("keyed", [[], ["--key", "id"]], ids=["appended", "keyed"])
+def test_a_name_or_a_partition_value_past_its_limit_costs_only_its_record(alluvium, table, keyed):
+    records = [{"id": 1, "p": "x" * 4096, "n" * 1024: 1}, {"id": 2, "p": "x" * 4097}]
+    records += [{"id": 3, "n" * 2**20: 1}, {"id": 4, "inner": {"a": 1, "n" * 1025: 1}}]
+    alluvium.land(records, table, "--partition-by", "p", *keyed)
+    assert ids(table) == [1]
+    assert [letter["error"].split("longer than ")[1][:4] for letter in letters(table)] == ["4096", "1024", "1024"]

@@ -471,3 +471,40 @@ def test_an_expression_cannot_read_a_documents_dropped_field(alluvium, table):
     event = document("c", 1, after={"_id": 1, "card": SECRET})
     said = alluvium.land([event], table, *MIRROR, *DROP, *LAST_FOUR, code=1)["log"]
     assert "MongoDB's partial updates" in said and SECRET not in said
+
+
+@pytest.mark.parametrize("text", [json.dumps(CARD), str({"card": SECRET}), f"1,{SECRET}"])
+def test_a_file_in_the_wrong_format_is_not_quoted(alluvium, table, text):
+    said = alluvium.land([text], table, *DROP, code=1)["log"]
+    assert "does not hold JSON objects" in said and SECRET not in said
+
+
+@pytest.mark.parametrize("is_keyed", [True, False], ids=["keyed", "bare"])
+@pytest.mark.parametrize("order", [1, -1], ids=["wanted first", "excluded first"])
+def test_a_line_that_two_tables_share_is_neither_lost_nor_kept_whole(alluvium, table, order, is_keyed):
+    events = [change("c", {"id": 2}, 2), change("c", {"id": 1, "v": SECRET}, 1, table="audit")][::order]
+    first, second = (json.dumps(event) if is_keyed else event["value"] for event in events)
+    good = change("c", {"id": 3}, 3)
+    text = lines([good if is_keyed else good["value"], first[: first.index("source")] + second])
+    options = MIRROR if is_keyed else ["--cdc", "debezium", "--key", "id"]
+    assert_nowhere(table, feed(alluvium, table, text, *options, "--exclude", "public.audit"))
+    [letter] = letters(table)
+    assert_withheld(letter)
+
+
+def test_a_letters_key_does_not_repeat_a_dropped_value_under_another_name(alluvium, table):
+    sent = [{"key": {"k": key}, "value": {"id": None, "card": SECRET}} for key in (SECRET, "other")]
+    assert_nowhere(table, feed(alluvium, table, lines(sent), "--envelope", "keyed", "--key", "id", *DROP, code=1))
+    assert [letter["key"] and json.loads(letter["key"]) for letter in letters(table)] == [None, {"k": "other"}]
+
+
+def test_a_path_into_an_object_with_bare_names_is_withheld(alluvium, table):
+    assert_nowhere(table, feed(alluvium, table, lines([{"id": 1}, {"p": f"{{card: {SECRET}}}"}]), "--drop", "p.card"))
+
+
+@pytest.mark.parametrize(("pattern", "code"), [("audit", 0), ("aud*", 1)])
+def test_a_tables_bare_name_leaves_it_out_or_stops_the_run(alluvium, tmp_path, pattern, code):
+    events = [change("c", {"id": 1, "v": SECRET}, 1, table="audit"), change("c", {"id": 2}, 2)]
+    report = alluvium.land(events, "lake/{table}", *MIRROR, "--exclude", pattern, code=code)
+    assert not (tmp_path / "lake/audit").exists()
+    assert "'*.aud*'" in report["log"] if code else ids(tmp_path / "lake/t") == [2]

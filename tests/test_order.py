@@ -284,3 +284,20 @@ def test_options_that_would_hide_a_key_are_refused(alluvium, table):
     assert "in the key" in log and "SECRET" not in log and not table.exists()
     log = alluvium.land([document("c", "a", after={"_id": "a", "n": 1})], table, *MIRROR, "--key", "n", code=1)["log"]
     assert "leave out --key" in log
+
+
+@ONE_OR_MANY_COMMITS
+def test_a_deletes_dummy_values_are_not_taken_for_a_displaced_row(alluvium, table, commits):
+    steps = [("c", 0, None), ("c", 5, "x"), ("d", 0, None)]
+    events = [change(op, {"id": 1, "n": n, "v": v}, lsn) for lsn, (op, n, v) in enumerate(steps, 1)]
+    alluvium.land([change("c", {"id": 2, "n": 1, "v": "y"}, 0), *events], table, *MIRROR, *commits)
+    assert ids(table) == [2]
+
+
+def test_an_event_from_the_future_hides_no_failover(alluvium, table, now):
+    times = {1: now + 24 * HOUR, 2: now - HOUR}
+    alluvium.land([change("c", row(id, "old"), 100 + id, ts_ms=at) for id, at in times.items()], table, *MIRROR)
+    report = alluvium.land([change("u", row(2, "new"), 5, ts_ms=now)], table, *MIRROR, code=1)
+    assert report["outdated"] == 0 and "dated in the future" in letters(table)[0]["error"]
+    alluvium.run("redrive", table, "--force")
+    assert values(table) == {1: "old", 2: "new"}

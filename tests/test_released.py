@@ -93,3 +93,11 @@ def test_a_mirror_from_before_epochs_sees_its_log_start_over(alluvium, lake):
     event = change("u", {"id": 1, "text": "restored"}, 5, ts_ms=4_102_444_800_000)
     assert "started over" in alluvium.land([event], lake / "keyed", *CDC)["log"]
     assert rows(lake / "keyed")[0]["text"] == "restored"
+
+
+def test_a_replay_from_a_database_with_a_fast_clock_is_no_new_log(alluvium, lake):
+    before = rows(lake / "keyed")
+    arrived = max(row["_arrival"] for row in before).timestamp()
+    event = change("u", {"id": 1, "text": "replayed"}, 5, ts_ms=int(arrived + 60) * 1000)
+    assert "started over" not in alluvium.land([event], lake / "keyed", *CDC)["log"]
+    assert rows(lake / "keyed") == before

@@ -129,3 +129,35 @@ def test_many_tables_each_get_the_rows_of_files_with_equal_text(alluvium, folder
         assert alluvium.ingest(*command)["rows"] == 0
         (folder / f"done{day}").unlink()
     assert ids(tmp_path / "lake/a") == ids(tmp_path / "lake/b") == [0, 0, 0]
+
+
+def test_a_file_that_was_replaced_by_its_copy_is_known_when_it_moves(alluvium, table, folder):
+    write(folder / "a", ROW)
+    alluvium.ingest(folder, table)
+    shutil.move(shutil.copy(folder / "a", folder / "copy"), folder / "a")
+    alluvium.ingest(folder, table)
+    assert alluvium.ingest(folder, table)["commits"] == 0
+    (folder / "a").rename(folder / "b")
+    alluvium.ingest(folder, table)
+    assert ids(table) == [0]
+
+
+@pytest.mark.parametrize("keeps_time", [True, False])
+def test_a_file_that_was_renamed_and_compressed_is_known_by_its_time(alluvium, table, folder, keeps_time):
+    write(folder / "current", ROW)
+    os.utime(folder / "current", (1000, 1000))
+    alluvium.ingest(folder, table)
+    (folder / "current").unlink()
+    write(folder / "monday.gz", ROW)
+    os.utime(folder / "monday.gz", (1000, 1000 if keeps_time else 2000))
+    report = alluvium.ingest(folder, table)
+    assert (report["rows"], "neither its name nor its time" in report["log"]) == (
+        (0, False) if keeps_time else (1, True)
+    )
+
+
+def test_a_folder_that_leaves_a_link_in_its_place_continues(alluvium, table, folder, tmp_path):
+    write(folder / "a", ROW)
+    alluvium.ingest(folder, table)
+    folder.symlink_to(folder.rename(tmp_path / "moved"))
+    assert alluvium.ingest(folder, table)["rows"] == 0

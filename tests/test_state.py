@@ -252,3 +252,60 @@ def test_a_trigger_refuses_a_stream_that_a_worker_lands(alluvium, function, tabl
     assert "ALLUVIUM_NAME" in str(function(DELTA_TABLE_URI=table).invoke(event))
     assert function(DELTA_TABLE_URI=table, ALLUVIUM_NAME="trigger").invoke(event) == LANDED
     assert ids(table) == [0, 1, 9]
+
+
+def test_letters_that_were_moved_are_found_by_every_command(alluvium, tmp_path, table):
+    alluvium.land([{"id": 1}, "bad"], table)
+    place = table / "_dead_letters"
+    for id, name in enumerate(["z", "a"], 2):
+        place = place.rename(tmp_path / name)
+        alluvium.land([{"id": id}], table, "--dead-letters", place)
+        assert "not a JSON object" in alluvium.run("status", table).stdout
+        alluvium.run("vacuum", table)
+    alluvium.land([{"id": 4}, "worse"], table, "--dead-letters", place)
+    assert sorted(row["bytes"] for row in rows(place)) == [b"bad", b"worse"]
+
+
+def test_the_loss_of_markers_is_accepted_once(alluvium, table):
+    alluvium.land([change("c", {"id": 0}, 1), *(change("d", {"id": id}, 5) for id in range(1, 1100))], table, *MIRROR)
+    shutil.rmtree(table / "_delta_log/.alluvium")
+    assert "cannot be found" in alluvium.land([change("c", {"id": 1}, 6)], table, *MIRROR, code=1)["log"]
+    assert alluvium.land([change("c", {"id": 2}, 7)], table, *MIRROR, *GO_ON)["log"].count("cannot be found") == 1
+    alluvium.land([change("c", {"id": 3}, 8)], table, *MIRROR)
+    assert ids(table) == [0, 2, 3]
+
+
+def test_a_key_that_trino_would_round_is_warned_of(alluvium, table):
+    record = {"at": "2026-01-01T00:00:00.123456Z"}
+    alluvium.land([record], table, "--key", "at")
+    visit_as_trino(table)
+    assert "rounds times" in alluvium.land([record], table, "--key", "at", "--dead-letters", "elsewhere")["log"]
+
+
+def test_sparks_lengths_are_kept_at_any_depth(alluvium, table):
+    def limited(name, kind, spelled):
+        return field(name, kind, __CHAR_VARCHAR_TYPE_STRING=spelled)
+
+    items = {"type": "array", "elementType": "string", "containsNull": True}
+    pairs = {"type": "map", "keyType": "string", "valueType": "string", "valueContainsNull": True}
+    fields = [field("id", "long"), limited("a", "string", "varchar(3)"), limited("b", items, "array<char(2)>")]
+    inner = {"type": "struct", "fields": [field("n", "long"), field("m", pairs)]}
+    write_log(table, (1, 2), [*fields, limited("c", inner, "struct<n:bigint,m:map<string,varchar(1)>>")])
+    fitting = {"id": 1, "a": "äöü ", "b": ["xy", None], "c": {"m": {"a long key": "x"}}}
+    alluvium.land([fitting, {"a": "abcd"}, {"b": ["x", "xyz"]}, {"c": {"m": {"k": "xy"}}}, {"id": 2}], table)
+    assert ids(table) == [1, 2]
+    assert [letter["error"].split("column's ")[1][0] for letter in letters(table)] == ["3", "2", "1"]
+
+
+def test_a_root_from_format_1_comes_to_know_all_of_its_tables(alluvium, tmp_path):
+    def land(topics, **expected):
+        sent = [{"topic": topic, "value": {"id": 1}} for topic in topics]
+        return alluvium.land(sent, "lake/{topic}", "--envelope", "keyed", **expected)
+
+    land("ab")
+    shutil.rmtree(tmp_path / "lake/_pipelines")
+    properties = {"alluvium.formatVersion": "1", "alluvium.blank": "true"}
+    write_log(tmp_path / "lake/_pipelines", (1, 2), [field("_rescued_data", "string")], properties)
+    land("a")
+    shutil.rmtree(tmp_path / "lake/b")
+    assert "lake/b has been deleted" in land("b", code=1)["log"]

@@ -126,3 +126,12 @@ def test_a_truncate_of_a_shard_with_a_table_of_its_own_lands(alluvium, tmp_path)
 def test_a_flattened_event_of_such_a_connector_is_refused_too(alluvium, table):
     piped = lines([line({"id": 1}, {"id": 1, "__connector": "cassandra"})])
     assert "cassandra" in alluvium.run("ingest", "-", table, *MIRROR, stdin=piped, code=1).stderr
+
+
+def test_a_flush_is_cut_to_what_its_stored_values_allow(alluvium, table):
+    texts = [f"{id:04}" * 25_000 for id in range(120)]
+    alluvium.land([change("r", {"id": id, "n": 0, "text": text}, 1) for id, text in enumerate(texts)], table, *MIRROR)
+    updates = [change("u", {"id": id, "n": 1, "text": TOAST}, 2 + id) for id in range(120)]
+    report = alluvium.land(updates, table, *MIRROR, "--memory", "128MiB")
+    assert report["messages"] == 120 and 2 < report["commits"] < 10
+    assert [(row["n"], row["text"]) for row in rows(table)] == [(1, text) for text in texts]

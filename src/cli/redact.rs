@@ -8,8 +8,10 @@ use std::ops::Range;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 const MASK: &str = "***";
+/// How our own hints spell credentials.
+const EXAMPLE: &str = "USER:PASSWORD";
 /// Where parsers cut a URL.
-const DELIMITERS: [char; 8] = ['/', ':', '@', '?', '#', '&', '=', ','];
+const DELIMITERS: [char; 9] = ['/', ':', '@', '?', '#', '&', '=', ',', ';'];
 /// Of a secret with more pieces, longer runs of them are looked for only as the whole.
 const RUN_PIECES: usize = 8;
 /// A query's shorter values are settings, such as `true`.
@@ -57,14 +59,30 @@ fn secret_spans(scheme: &str, rest: &str) -> [Range<usize>; 2] {
     let has_keys = ["s3", "s3a", "file"].iter().any(|known| scheme.ends_with(known));
     let is_plain = |host: &str| !host.contains([':', '@']);
     let at = rest.rfind('@').filter(|_| !has_keys || !rest.split('/').next().is_some_and(is_plain));
-    let is_query = |start: &usize| rest[*start..].contains('=') || !(has_keys || scheme.ends_with("kafka"));
-    let query_after = |from: usize| rest[from..].find(['?', '#']).map(|start| from + start + 1).filter(is_query);
+    let is_query = |start: &usize| {
+        rest[*start..].contains('=') || !(has_keys || scheme.ends_with("kafka") || rest[..*start].ends_with(';'))
+    };
+    let query_after = |from: usize| rest[from..].find(['?', '#', ';']).map(|start| from + start + 1).filter(is_query);
     match (at, query_after(0)) {
         // The `@` may be in the query, or the `?` in the password.
         (Some(at), Some(start)) if start <= at && rest[start..at].contains('=') => [0..at, at + 1..rest.len()],
         (Some(at), _) => [0..at, query_after(at).unwrap_or(rest.len())..rest.len()],
         (None, start) => [0..0, start.unwrap_or(rest.len())..rest.len()],
     }
+}
+
+/// `user:password@host` or `host/path?name=value`.
+fn is_address_with_secret(text: &str) -> bool {
+    let is_host = |text: &str| {
+        let host = text.split([':', '/', '?', ',']).next().unwrap_or_default();
+        !host.is_empty() && host.chars().all(|sign| sign.is_alphanumeric() || "-._".contains(sign))
+    };
+    let has_password =
+        text.rsplit_once('@').is_some_and(|(user, host)| user.contains(':') && !user.contains(' ') && is_host(host));
+    let has_query = text
+        .split_once('?')
+        .is_some_and(|(place, query)| is_host(place) && !place.contains([' ', '[']) && query.contains('='));
+    has_password || has_query
 }
 
 /// The text as it is, as `{:?}` or JSON quotes it, and as both do.
@@ -81,13 +99,12 @@ impl Secrets {
         let (scheme, rest) = match setting.split_once("://") {
             Some(url) => url,
             // An address whose scheme was forgotten.
-            None if setting.rsplit_once('@').is_some_and(|(user, host)| {
-                user.contains(':') && !user.contains(' ') && host.starts_with(char::is_alphanumeric)
-            }) =>
-            {
-                ("", setting.strip_prefix("--").and_then(|option| Some(option.split_once('=')?.1)).unwrap_or(setting))
+            None => {
+                match setting.strip_prefix("--").and_then(|option| Some(option.split_once('=')?.1)).unwrap_or(setting) {
+                    value if is_address_with_secret(value) => ("", value),
+                    _ => return,
+                }
             }
-            None => return,
         };
         let [credentials, query] = secret_spans(scheme, rest);
         if !credentials.is_empty() {
@@ -95,7 +112,7 @@ impl Secrets {
             self.whole.extend(spellings(text).map(|text| (format!("{text}@"), format!("{MASK}@"))));
             // A name that comes with a password is an everyday word, unless it is as long as a token.
             let user = text.split_once(':').map(|(user, _)| user).filter(|user| user.len() < 2 * TOKEN_BYTES);
-            self.learn_pieces(text, |piece| Some(piece) != user);
+            self.learn_pieces(text, |piece| Some(piece) != user && (text.contains(':') || piece.len() >= TOKEN_BYTES));
         }
         if !query.is_empty() {
             let (sign, text) = (&rest[query.start - 1..query.start], &rest[query]);
@@ -152,7 +169,9 @@ fn without_urls_secrets(message: &str) -> String {
         let url = rest.trim_end_matches([' ', '\n', '"', '\\', '\'', ';', ':', ',', '.', ')']);
         safe.extend([scheme, "://"]);
         let mut copied = 0;
-        for span in secret_spans(scheme, url).into_iter().filter(|span| !span.is_empty()) {
+        for span in
+            secret_spans(scheme, url).into_iter().filter(|span| !span.is_empty() && url[span.clone()] != *EXAMPLE)
+        {
             safe.extend([&rest[copied..span.start], MASK]);
             copied = span.end;
         }
@@ -170,12 +189,26 @@ mod tests {
         for (message, expected) in [
             ("at https://u:p/a#b?c@host:1/x; check it", "at https://***@host:1/x; check it"),
             ("(http://token@host/x?sig=1&b=2): no", "(http://***@host/x?***): no"),
+            ("jdbc:sqlserver://host:9;user=u;password=p is", "jdbc:sqlserver://host:9;*** is"),
+            ("write https://USER:PASSWORD@HOST:PORT", "write https://USER:PASSWORD@HOST:PORT"),
             ("http://host/x?user=a@b&sig=1", "http://***@***"),
             (r#"{"message":"\"s3://key:a/b@lake/t\" is"}"#, r#"{"message":"\"s3://***@lake/t\" is"}"#),
             ("s3://lake/team@corp/t?x and kafka://b:9092/^a?b", "s3://lake/team@corp/t?x and kafka://b:9092/^a?b"),
         ] {
             assert_eq!(Secrets::default().redact(message), expected);
         }
+    }
+
+    #[test]
+    fn an_address_needs_no_scheme_and_other_settings_are_left_alone() {
+        let mut secrets = Secrets::default();
+        ["host:9/q?token=hunter2pw", "ssh://git@example.com", "m:join('',[a,'@example.com'"]
+            .iter()
+            .for_each(|text| secrets.learn(text));
+        assert_eq!(
+            secrets.redact("host:9/q?token=hunter2pw ./git/a m:join('',[a,'@example.com'"),
+            "host:9/q?*** ./git/a m:join('',[a,'@example.com'"
+        );
     }
 
     #[test]

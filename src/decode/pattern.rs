@@ -4,7 +4,8 @@ use wildmatch::WildMatch;
 
 use super::change::Route;
 
-/// With `*` and `?`, on `db.table`. It may also name `schema.table`, `db.schema.table` or the topic.
+/// With `*` and `?`, on `db.table`. It may also name `schema.table`, `db.schema.table` or the topic, or be
+/// exactly a table's name.
 #[derive(Clone, Debug)]
 pub struct Pattern(WildMatch);
 
@@ -26,6 +27,13 @@ impl Pattern {
         let within = |parent: &Option<String>| Some(format!("{}.{}", parent.as_ref()?, route.table.as_ref()?));
         let names = [within(&route.db), within(&route.schema), route.full_name(), route.topic.clone()];
         names.iter().flatten().any(|name| self.0.matches(name))
+            || (route.db.is_some() && route.table.as_deref() == Some(self.0.pattern().as_str()))
+    }
+
+    /// The pattern, if it was likely meant for this table and does not match it, as `audit_*` for `shop.audit_log`.
+    pub fn near_miss(&self, route: &Route) -> Option<String> {
+        let table = route.table.as_ref().filter(|_| route.db.is_some())?;
+        (self.0.matches(table) && !self.matches(route)).then(|| self.0.pattern())
     }
 
     /// `None` if the names do not settle it.

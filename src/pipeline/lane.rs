@@ -10,7 +10,7 @@ use super::{Config, Period};
 use crate::decode::change::Destination;
 use crate::decode::{Cdc, Options, SchemaChanges, Target};
 use crate::meter::Meter;
-use crate::record::{AppId, Column, Partition, Positions, RoutedField, SourceId, Style, Timestamp, fold_names};
+use crate::record::{AppId, Column, Partition, Positions, RoutedField, SourceId, Style, Timestamp, Type, fold_names};
 use crate::source::Source;
 use crate::table::{Chore, Definition, Keys, Pool, Store, Table};
 
@@ -233,12 +233,24 @@ impl Lane {
         if !self.table.is_written_by_trino() {
             return;
         }
+        let mut warnings = Vec::new();
         if letters.identity().strip_prefix(table).is_some_and(|rest| rest.starts_with('/')) {
-            self.warn(format!(
+            warnings.push(format!(
                 "Trino has written to {name}, and its vacuum would delete the dead letters in {}; \
                  keep them outside the table with --dead-letters",
                 letters.name()
             ));
         }
+        let key = self.table.definition().into_iter().flat_map(|table| {
+            table.keying.key.iter().filter_map(|name| Some(&table.columns[Column::find(&table.columns, name)?]))
+        });
+        warnings.extend(key.filter(|column| column.kind == Type::Timestamp).map(|column| {
+            format!(
+                "Trino has written to {name}, and rounds times to milliseconds in the files that it rewrites, so a change \
+                 may not find its row by {:?}; compact with `alluvium optimize` instead",
+                column.name
+            )
+        }));
+        warnings.into_iter().for_each(|words| self.warn(words));
     }
 }

@@ -1,5 +1,7 @@
 //! Which of a stream's tables are wanted, and the settings that some of them have to themselves.
 
+use anyhow::{Result, bail};
+
 use super::Config;
 use crate::decode::Naming;
 pub use crate::decode::Pattern;
@@ -35,6 +37,17 @@ impl Selection {
             }
         };
         namings.iter().map(judge).reduce(|a, b| a.filter(|_| a == b))?
+    }
+
+    /// Fails rather than land a table that `--exclude` may have been meant to keep out.
+    pub fn check_near_misses(&self, route: &Route) -> Result<()> {
+        match self.exclude.iter().find_map(|pattern| pattern.near_miss(route)).filter(|_| self.wants(route)) {
+            Some(pattern) => bail!(
+                "--exclude {pattern:?} matches only the last part of {:?}; write '*.{pattern}' for tables, or '{pattern}.*' for databases",
+                route.full_name().unwrap_or_default()
+            ),
+            None => Ok(()),
+        }
     }
 
     pub fn is_narrowing(&self) -> bool {

@@ -15,6 +15,7 @@ use super::Config;
 use super::lane::{Lane, Role};
 use super::route::{Address, Template};
 use crate::decode::change::Route;
+use crate::record::Positions;
 use crate::source::Source;
 use crate::table::{DeadLetters, Pool, Store, Table};
 
@@ -28,6 +29,8 @@ pub struct Tables {
     pub(super) routes: Option<(Store, Template)>,
     pub(super) letters: Mutex<DeadLetters>,
     pub(super) pool: Arc<Pool>,
+    /// The root's entries for the tables that it had none for in format 1. They go into its next commit.
+    pub(super) unrecorded: Positions,
     address: Address,
     letters_store: Store,
     config: Arc<Config>,
@@ -48,6 +51,7 @@ impl Tables {
         let mut tables = Self {
             root: Lane::new(table, role, Arc::new(config.clone()), &pool),
             routed: BTreeMap::new(),
+            unrecorded: Positions::new(),
             address: address.clone(),
             routes: address.template.clone().map(|template| (store, template)),
             letters_store: letters.store().clone(),
@@ -56,7 +60,21 @@ impl Tables {
             config: Arc::new(config),
         };
         tables.share_memory();
+        if tables.root().definition().is_some_and(|root| root.is_in_format_1()) {
+            tables.unrecorded = tables.entries_of_all().await?;
+        }
         Ok(tables)
+    }
+
+    async fn entries_of_all(&self) -> Result<Positions> {
+        let Some((prefix, _)) = &self.routes else { return Ok(Positions::new()) };
+        let entry = async |folder: String| {
+            let mut lane =
+                Lane::new(Table::open(prefix.child(&folder)?).await?, Role::Routed, self.config.clone(), &self.pool);
+            lane.folder = Some(folder.into());
+            anyhow::Ok(lane.entry_in_root())
+        };
+        stream::iter(self.address.discover(prefix).await?).map(entry).buffered(PARALLEL_TABLES).try_concat().await
     }
 
     pub fn config(&self) -> &Arc<Config> {

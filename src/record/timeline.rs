@@ -37,6 +37,12 @@ pub struct Timeline {
 }
 
 impl Head {
+    /// For rows whose database times were not kept. None was made later than it arrived, by any sound clock.
+    pub fn of_arrived(position: i64, latest_arrival: Option<i64>) -> Self {
+        let time = latest_arrival.map(|arrival| Timestamp(arrival.saturating_add(CLOCK_MARGIN_MICROS)));
+        Self { position, logged: Logged { time, server: None } }
+    }
+
     /// Whether a change was certainly made after everything up to the head.
     fn is_before(&self, position: i64, logged: Logged) -> bool {
         let is_same_file = logged.server.is_some()
@@ -119,6 +125,13 @@ impl Timeline {
         };
         let servers = head.filter(is_near).and_then(|head| head.logged.server.zip(logged.server));
         new.epoch == old.epoch && !self.is_suspect(old) && servers.is_some_and(|(own, other)| own != other)
+    }
+
+    /// Whether a change from the future has left the head's time unable to show that this one is of a new log.
+    pub fn is_blinded(&self, logged: Logged, now: Timestamp) -> bool {
+        let is_future = |time: Timestamp| time.0 > now.0.saturating_add(CLOCK_MARGIN_MICROS);
+        self.head.and_then(|head| head.logged.time).is_some_and(is_future)
+            && logged.time.is_some_and(|time| !is_future(time))
     }
 
     /// Takes in a change that is to be stored, and gives its rank with an arrival in its epoch's range.

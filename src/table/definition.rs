@@ -185,6 +185,10 @@ impl Definition {
         self.metadata.property(FORMAT_PROPERTY).is_some() && !self.metadata.is_on(ADOPTED_PROPERTY)
     }
 
+    pub fn is_in_format_1(&self) -> bool {
+        self.metadata.property(FORMAT_PROPERTY) == Some("1")
+    }
+
     /// With the format's version, so that an earlier Alluvium refuses the table instead of missing its positions.
     pub(super) fn in_current_format(&self) -> Cow<'_, Self> {
         let (stored, current) = (self.metadata.property(FORMAT_PROPERTY), FORMAT_VERSION.to_string());

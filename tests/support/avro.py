@@ -8,6 +8,7 @@ import threading
 import zlib
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 import fastavro
 import pyarrow
@@ -83,14 +84,17 @@ def connect_value(schema, value):
 
 
 class Registry(ThreadingHTTPServer):
-    """While `outage` is a status, that is every answer. `asked` counts the requests for each id."""
+    """While `outage` is a status, that is every answer. `asked` counts the requests for each id.
+
+    `subjects` has the id of each subject's one version.
+    """
 
     daemon_threads = True
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://reader:{PASSWORD}@127.0.0.1:{self.server_port}"
-        self.schemas, self.asked, self.outage = [], Counter(), None
+        self.schemas, self.subjects, self.asked, self.outage = [], {}, Counter(), None
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
     def register(self, schema, **more):
@@ -130,6 +134,8 @@ class Handler(BaseHTTPRequestHandler):
             return registry.outage, {"error_code": registry.outage, "message": "injected"}
         if self.headers["authorization"] != "Basic " + base64.b64encode(f"reader:{PASSWORD}".encode()).decode():
             return 401, {"error_code": 401, "message": "Unauthorized"}
+        if id.startswith("/subjects/"):
+            id = str(registry.subjects.get(unquote(id.split("/")[2])))
         if id.isdigit() and 0 < int(id) <= len(registry.schemas):
             return 200, registry.schemas[int(id) - 1]
         return 404, {"error_code": 40403, "message": "Schema not found"}

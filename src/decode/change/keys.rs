@@ -14,6 +14,14 @@ use crate::record::{Style, fold_name};
 /// What a delete's `before` holds outside the replica identity.
 const DUMMIES: [&[u8]; 5] = [b"0", b"0.0", b"\"\"", b"false", b"\"1970-01-01T00:00:00Z\""];
 
+/// Whether a `before` may be of a table whose replica identity is its key.
+pub fn has_only_key(before: &[u8], key: &[String]) -> bool {
+    const EMPTY: [&[u8]; 5] = [b"null", b"[]", b"{}", b"\"{}\"", b"\"AA==\""];
+    let is_key = |field: &str| key.iter().any(|name| fold_name(name) == fold_name(field));
+    let fields = members(before).unwrap_or_default();
+    fields.iter().all(|field| DUMMIES.contains(&field.value) || EMPTY.contains(&field.value) || is_key(&field.name))
+}
+
 /// The database sends an update, and no delete, when a key that is not its own changes.
 pub fn abandoned_key(change: &Change, names: &[String]) -> Option<Change> {
     let Body::Replace(after, before) = &change.body else { return None };

@@ -4,6 +4,7 @@ mod builder;
 mod cursor;
 mod fields;
 mod infer;
+mod lengths;
 mod members;
 mod number;
 mod reader;

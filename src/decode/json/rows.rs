@@ -10,6 +10,7 @@ use arrow_schema::Schema;
 use super::builder::{Builder, Values};
 use super::cursor::Cursor;
 use super::fields::Fields;
+use super::lengths::Lengths;
 use super::reader::{Certainty, MESSAGE_CELLS, Reader, Refusal, Workspace, too_many_cells};
 use crate::decode::target::{DS, RAW_VALUE, RESCUED, SOURCE, Target};
 use crate::decode::time;
@@ -37,6 +38,7 @@ pub struct Rows<'t> {
     source_column: Option<usize>,
     ds_column: Option<usize>,
     partitions: Vec<PartitionColumn>,
+    lengths: Lengths,
 }
 
 struct PartitionColumn {
@@ -76,6 +78,7 @@ impl<'t> Rows<'t> {
             source_column,
             ds_column,
             partitions,
+            lengths: Lengths::of(columns),
         }
     }
 
@@ -173,6 +176,7 @@ impl<'t> Rows<'t> {
         for partition in &self.partitions {
             partition.complete(&mut self.fields, row, extras.time_unit).map_err(Refusal::Bad)?;
         }
+        self.lengths.check(&self.fields, row).map_err(Refusal::Bad)?;
         match self
             .fields
             .required

@@ -12,6 +12,8 @@ mod schema;
 mod unparsed;
 mod wrappers;
 
+use memchr::memmem;
+
 pub use self::filter::Layout;
 use self::filter::{Filter, Uncertain};
 pub use self::paths::DropList;
@@ -40,7 +42,14 @@ pub fn scrub_letter(letter: &mut Letter, drop: &DropList, layout: Layout) {
         letter.key = match members(unframed(&key, Format::Json)) {
             // MongoDB's `_id` is `id` in its key.
             Ok(_) if drop.touches("_id") => None,
-            Ok(_) => Filter::new(drop, Layout::Unknown).scrub(unframed(&key, Format::Json), Role::Label).ok(),
+            Ok(_) => {
+                // A value that the record still has is another field's too.
+                let is_kept = |value: &[u8]| scrubbed.as_ref().is_ok_and(|kept| memmem::find(kept, value).is_some());
+                let kept = Filter::new(drop, Layout::Unknown).scrub(unframed(&key, Format::Json), Role::Label).ok();
+                let fields = kept.as_deref().and_then(|kept| members(kept).ok()).unwrap_or_default();
+                let repeats = fields.iter().any(|field| filter.removed.is_in(field.value) && !is_kept(field.value));
+                kept.filter(|_| !repeats)
+            }
             Err(_) => {
                 let is_text = std::str::from_utf8(&key).is_ok_and(|text| !text.contains(char::is_control));
                 let is_clean = is_read && is_text && !filter.removed.is_in(&key);

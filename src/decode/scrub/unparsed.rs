@@ -9,12 +9,13 @@ use super::wrappers::CARRIERS;
 use crate::decode::inflate::{is_compressed, zstd_decoder};
 use crate::record::{MAX_RECORD_BYTES, fold_name};
 
-/// Whether the text spells `"name":`, even in base64 or compressed.
+/// Whether the text spells `"name":` or `{name:`, even in base64 or compressed.
 pub fn names_field(text: &[u8], names: &[&str]) -> bool {
     let spells = |text: &[u8]| {
-        let text = normalised(text);
+        let (is_object, text) = (text.trim_ascii_start().starts_with(b"{"), normalised(text));
         let is_field = |at: usize, name: &str| {
-            let rest = text[at + name.len()..].strip_prefix(['"', '\'']);
+            let rest = &text[at + name.len()..];
+            let rest = rest.strip_prefix(['"', '\'']).or(is_object.then_some(rest));
             rest.is_some_and(|rest| rest.trim_start_matches('_').starts_with(':'))
                 && !text[..at].ends_with(char::is_alphanumeric)
         };

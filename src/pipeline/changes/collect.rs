@@ -183,6 +183,11 @@ impl Pipeline {
 /// Has each wanted change checked against its own table's `--drop`.
 fn screen(mut parsed: Parsed, config: &Config) -> Result<Parsed> {
     let (selection, mut last) = (&config.selection, None::<(Arc<Route>, Option<&Options>)>);
+    for changes in
+        parsed.changes.chunk_by(|a, b| Arc::ptr_eq(&a.route, &b.route)).filter(|_| !selection.exclude.is_empty())
+    {
+        selection.check_near_misses(&changes[0].route)?;
+    }
     if config.decode.drop.is_empty() && selection.settings.is_empty() && !parsed.changes.iter().any(Change::is_redriven)
     {
         return Ok(parsed);

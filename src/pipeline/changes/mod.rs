@@ -168,6 +168,8 @@ impl Pipeline {
         flush: &mut Flush,
     ) -> Result<Option<Stale>> {
         let resumed_from = self.tables.root.seen.clone();
+        self.tables.unrecorded.retain(|id, _| !resumed_from.contains_key(id));
+        let tables = self.tables.unrecorded.clone();
         let (shared, routed, root) = self.split(collected, &resumed_from);
         let lanes = routed.iter_mut().filter_map(|(folder, lane)| Some((lane, shares.remove(folder)?)));
         let land = async |(lane, share): (&mut Lane, Prepared)| {
@@ -183,8 +185,12 @@ impl Pipeline {
         if stale.is_some() {
             return Ok(stale);
         }
-        let mut cover =
-            Cover { positions: flush.positions.clone(), identities: flush.identities.clone(), ..Cover::default() };
+        let mut cover = Cover {
+            positions: flush.positions.clone(),
+            identities: flush.identities.clone(),
+            tables,
+            ..Cover::default()
+        };
         for lane in collected.routed.keys().filter_map(|folder| routed.get(folder)) {
             let entry = lane.entry_in_root();
             cover.has_new_table |= !entry.is_empty() && lane.matches_root(&root.seen) != Some(true);

@@ -68,6 +68,7 @@ impl Lane {
             world.compute(move || Steps::new(changes, destination)).await.with_context(|| self.refusal())?;
 
         let mut known = Known {
+            now: world.now(),
             forgotten_before: self.keys.forgotten_before(),
             documents: shared.documents.map(|_| Default::default()),
             ..Known::default()

@@ -97,6 +97,15 @@ pub fn find(
         if moves.is_empty() { Vec::new() } else { names.namesakes(file).into_iter().filter(has_moved).collect() }
     })?;
 
+    // A file that was renamed and then compressed keeps nothing else but its time.
+    let plain = matcher.unclaimed_by(|key, _| (!is_compressed(key)).then(|| split(key).0));
+    let uncompressed = |file: &Listed| {
+        plain.get(&Some(split(&file.key).0)).filter(|_| is_compressed(&file.key)).cloned().unwrap_or_default()
+    };
+    matcher.claim(|file| {
+        uncompressed(file).into_iter().filter(|index| stored[*index].1.stamp.gave_its_time_to(&file.stamp)).collect()
+    })?;
+
     let were_new: Vec<_> = matcher.found.iter().map(Option::is_none).collect();
     let in_format_1: Vec<_> = (0..stored.len()).filter(|index| !stored[*index].1.stamp.has_identity()).collect();
     matcher.claim(|_| in_format_1.clone())?;
@@ -112,7 +121,13 @@ pub fn find(
         } else if let Some((index, _)) = matcher.furthest(file, names.namesakes(file))? {
             doubts.push(format!(
                 "{} starts with what has landed from {}, but is another file in another folder, so all of it lands; \
-                 to have a moved file continue, keep its time of modification, as mv and cp -p do",
+                 to have a moved file continue, move it with mv, or with cp -p once all of it has landed",
+                file.shown, stored[index].0.file.path
+            ));
+        } else if let Some((index, _)) = matcher.furthest(file, uncompressed(file))? {
+            doubts.push(format!(
+                "{} starts with what has landed from {}, but has neither its name nor its time, so all of it lands; \
+                 to have a compressed file continue, add only a number or a date to its name",
                 file.shown, stored[index].0.file.path
             ));
         }
@@ -166,6 +181,8 @@ impl<'a> Matcher<'a> {
         let path = unescaped(&key.file.path);
         match fs::metadata(&path).ok().filter(fs::Metadata::is_file) {
             None => false,
+            // Its folder was moved, and a symbolic link left in its place.
+            Some(_) if fs::canonicalize(&path).is_ok_and(|target| target == file.path) => false,
             Some(there) if stamp.identity == file.stamp.identity => Stamp::of(&there).identity == stamp.identity,
             Some(_) => agreeing(&path, &[*mark], self.format).is_ok_and(|marks| !marks.is_empty()),
         }
@@ -201,6 +218,10 @@ impl Names<'_> {
         }
         found
     }
+}
+
+fn is_compressed(key: &FileKey) -> bool {
+    rotation::uncompressed(&key.file.path) != &*key.file.path
 }
 
 /// The folder and the name.

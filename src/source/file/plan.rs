@@ -64,7 +64,14 @@ impl Plan {
                 renamed.extend(displaced.at(*old));
             }
             let from = match found {
-                Some(Match { rest: Rest::Nothing, .. }) => continue,
+                Some(Match { rest: Rest::Nothing, position, .. }) => {
+                    // It may have been touched, or replaced by a copy, and must be known when it is moved.
+                    let stamped = file.key.at(position);
+                    if stamped.iter().any(|(id, number)| positions.get(id) != Some(number)) {
+                        renamed.extend(stamped);
+                    }
+                    continue;
+                }
                 Some(Match { position, .. }) => position,
                 None => {
                     refuse_other_formats(&file, format)?;

@@ -48,6 +48,12 @@ fn not_json(sample: &[u8]) -> Option<String> {
         first = first.or(Some(record));
         from = span.end;
     }
-    let start: String = String::from_utf8_lossy(first?).chars().take(40).collect();
-    Some(format!("it starts with {start:?}; convert it to JSON, or keep its lines as they are with --format raw"))
+    // Nothing is quoted, since it may be a field of --drop.
+    let kind = match first? {
+        [b'"', b'{', ..] => return Some("its records are encoded twice, as JSON strings; decode them once".to_owned()),
+        [b'{', ..] => "an object whose names are not in double quotes",
+        [b'<', ..] => "XML or HTML",
+        _ => "other text, as CSV does",
+    };
+    Some(format!("it starts with {kind}; convert it to JSON, or keep its lines as they are with --format raw"))
 }

@@ -222,14 +222,14 @@ pub fn partitions(client: &Client, settings: &Settings) -> Result<Vec<PartitionI
     for topic in &subscription(settings)? {
         let pattern = topic.starts_with('^').then(|| Regex::new(topic)).transpose()?;
         let metadata = loop {
-            // Tokens are made, and failures reported, only inside a poll.
-            while client.poll(Duration::from_millis(1)).is_some() && started.elapsed() < FIRST_CONTACT {}
+            listen(client, Duration::from_millis(1));
             match client
                 .fetch_metadata(pattern.is_none().then_some(topic), Duration::from_secs(1) + started.elapsed() / 2)
             {
                 Ok(metadata) => break metadata,
-                Err(_) if started.elapsed() < FIRST_CONTACT => {}
+                Err(_) if started.elapsed() < FIRST_CONTACT => listen(client, Duration::from_millis(100)),
                 Err(error) => {
+                    listen(client, Duration::from_millis(300));
                     let why = client.context().news().trouble.take().unwrap_or_else(|| error.to_string());
                     bail!(
                         "cannot reach Kafka at {}: {why}; check the address, and the -X options for TLS and SASL",
@@ -255,6 +255,12 @@ pub fn partitions(client: &Client, settings: &Settings) -> Result<Vec<PartitionI
     partitions.sort();
     partitions.dedup();
     Ok(partitions)
+}
+
+/// Tokens are made, and failures reported, only inside a poll. They wait behind the client's log lines.
+fn listen(client: &Client, time: Duration) {
+    let started = Instant::now();
+    while client.poll(time.saturating_sub(started.elapsed())).is_some() && started.elapsed() < FIRST_CONTACT {}
 }
 
 pub fn list(partitions: impl IntoIterator<Item = (PartitionId, Offset)>) -> Result<TopicPartitionList> {

@@ -36,6 +36,8 @@ pub struct Markers {
     /// The segments that have expired and are still listed, and the floor that they leave.
     closed: BTreeSet<i64>,
     pub expired: Option<(Rank, Timestamp)>,
+    /// Some are gone. The next commit starts a segment that does without them.
+    has_lost: bool,
 }
 
 impl Keys {
@@ -83,6 +85,7 @@ impl Keys {
                 let time = table.stored(TableField::MarkersNotedAt).unwrap_or(0);
                 if time >= expired {
                     self.lost(&format!("the delete markers of version {version}"))?;
+                    self.markers.has_lost = true;
                 }
                 // Their positions went with them, and none was above the head.
                 let head = self.timeline.head.map(|head| head.position);
@@ -104,13 +107,14 @@ impl Keys {
 
     async fn follow_segments(&mut self, id: i64) -> Result<()> {
         let store = self.store.clone();
-        let segments = match read_segment(&store, id).await? {
+        let mut lost = Vec::new();
+        let mut segments = match read_segment(&store, id).await? {
             Some(latest) => {
                 let loaded = self.load(&decode(&latest.markers)?).await?;
                 self.markers.loaded.insert(id, loaded);
                 latest.segments
             }
-            None => self.lost(&segment_path(id)).map(|()| vec![Segment { id, time: 0, has_held: false }])?,
+            None => vec![Segment { id, time: 0, has_held: false }],
         };
         let unread = segments.iter().map(|segment| segment.id);
         let unread: Vec<_> = unread.filter(|id| !self.markers.loaded.contains_key(id)).collect();
@@ -120,19 +124,26 @@ impl Keys {
         while let Some((id, file)) = files.try_next().await? {
             let markers = match file {
                 Some(file) => decode(&file.markers)?,
-                None => self.lost(&segment_path(id)).map(|()| Vec::new())?,
+                None => {
+                    lost.push(id);
+                    self.lost(&segment_path(id)).map(|()| Vec::new())?
+                }
             };
             let loaded = self.load(&markers).await?;
             self.markers.loaded.insert(id, loaded);
         }
 
+        // As if they had expired.
+        for segment in segments.iter_mut().filter(|segment| lost.contains(&segment.id)) {
+            (segment.time, segment.has_held) = (0, false);
+        }
         let Markers { mut loaded, noted_loaded, .. } = std::mem::take(&mut self.markers);
         let kept = segments.iter().filter_map(|segment| loaded.remove_entry(&segment.id)).collect();
         for gone in loaded.into_values().chain(noted_loaded) {
             [gone.deleted, gone.held].into_iter().for_each(|slot| self.index.close_slot(slot));
             gone.formers.iter().for_each(|number| drop(self.formers.remove(number)));
         }
-        self.markers = Markers { segments, loaded: kept, ..Markers::default() };
+        self.markers = Markers { segments, loaded: kept, has_lost: !lost.is_empty(), ..Markers::default() };
         Ok(())
     }
 
@@ -172,7 +183,7 @@ impl Keys {
         let Markers { noted, noted_versions, segments, .. } = &self.markers;
         let interval = proposal.definition.checkpoint_interval();
         let is_past_checkpoint = noted_versions.is_some_and(|(first, _)| first.0 / interval < version.0 / interval);
-        if noted.len() + new.len() <= INLINE_MARKERS && !is_past_checkpoint {
+        if noted.len() + new.len() <= INLINE_MARKERS && !is_past_checkpoint && !self.markers.has_lost {
             if !new.is_empty() {
                 proposal.note.markers = Some(encode(&new, noted_versions.map(|(_, last)| last)));
                 proposal.stamp([(TableField::MarkersNoted, version.0 as i64), (TableField::MarkersNotedAt, now)]);

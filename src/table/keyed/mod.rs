@@ -29,8 +29,7 @@ pub(super) use self::segment::{first_noted, segment_paths};
 use super::log::actions::Add;
 use super::{Definition, Store, Table, Version};
 use crate::record::{
-    Column, Floors, Head, KeyHash, Logged, OnDataLoss, POSITION, Place, Rank, Standing, TableField, Timeline,
-    Timestamp, Type,
+    Column, Floors, Head, KeyHash, OnDataLoss, POSITION, Place, Rank, Standing, TableField, Timeline, Timestamp, Type,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -193,13 +192,16 @@ impl Keys {
         Floors { expired: self.latest_expired(stored.expired.into_iter().chain(self.markers.expired)), ..stored }
     }
 
-    /// Takes the timeline from the table. In one from format 1, no change was made later than it arrived.
+    /// Takes the timeline from the table. One from format 1 has only its rows to go by.
     pub async fn follow_timeline(&mut self, table: &Table) -> Result<()> {
         self.timeline = order::timeline(table);
         let has_positions = table.definition().is_some_and(|table| Column::find(&table.columns, POSITION).is_some());
         if self.timeline == Timeline::default() && has_positions {
-            let logged = Logged { time: Self::latest_arrival(table).map(Timestamp), server: None };
-            self.timeline.head = self.index.greatest_position().await?.map(|position| Head { position, logged });
+            self.timeline.head = self
+                .index
+                .greatest_position()
+                .await?
+                .map(|position| Head::of_arrived(position, Self::latest_arrival(table)));
         }
         Ok(())
     }

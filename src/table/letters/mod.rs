@@ -119,6 +119,7 @@ impl DeadLetters {
         consumed: &[MessageId],
     ) -> Result<()> {
         if letters.is_empty() && consumed.is_empty() {
+            proposal.stamp(self.record_of_move(main));
             return Ok(());
         }
         let definition = self.definition().await?;

@@ -49,6 +49,23 @@ impl DeadLetters {
         }
     }
 
+    /// What tells other commands where to look, if the letters' folder has been moved here.
+    pub(super) fn record_of_move(&self, main: &Table) -> Positions {
+        let Some((letters, definition)) = self.table.as_ref().zip(main.definition()) else { return Positions::new() };
+        let published = version(letters.positions(), &AppId::Published(definition.id().into()));
+        if published != last_note(main) || published == version(main.positions(), &self.chain) {
+            return Positions::new();
+        }
+        let former = main
+            .positions()
+            .keys()
+            .filter(|id| matches!(id, AppId::DeadLetters(_)) && version(main.positions(), id) == published);
+        former
+            .map(|id| (id.clone(), -1))
+            .chain(published.map(|version| (self.chain.clone(), version.0 as i64)))
+            .collect()
+    }
+
     /// Fails if letters have been lost, or are from a state that the main table no longer has.
     pub async fn check_whole(&mut self, main: &Table) -> Result<()> {
         self.unpublished(main).await.map(drop)
@@ -98,8 +115,9 @@ impl DeadLetters {
     }
 
     fn missing(&self, which: &str) -> Result<()> {
-        let what = format!("the dead letters {which} are missing from {}; {CURE_OF_LOSS}", self.store.name());
-        self.on_data_loss.report(&what, "go on without them")
+        let place = self.store.name();
+        let what = format!("the dead letters {which} are missing from {place}, unless they were moved; {CURE_OF_LOSS}");
+        self.on_data_loss.report(&what, "have an ingest go on without them")
     }
 
     /// Another engine's vacuum goes by age, so it may take old files and leave the log that names them.

@@ -7,6 +7,7 @@
 use bytes::Bytes;
 
 use super::{Folding, Row};
+use crate::decode::change::keys::has_only_key;
 use crate::decode::change::{Body, Change, Connector, Verb};
 use crate::record::{Former, Rank, Style};
 
@@ -52,6 +53,10 @@ impl Folding<'_> {
             self.fold.upsert.deleted[*entry].2 = Former::Unneeded;
         }
         let is_certain = change.previous_commit.is_some() && (position == certain || self.vacated_at(own).is_some());
+        // A deferrable key cannot be the replica identity, so its table sends whole rows. Any other sends dummies.
+        if !is_certain && matches!(&change.body, Body::Delete(Some(before)) if has_only_key(before, self.steps.key())) {
+            return None;
+        }
         match self.steps.was_before(index, &newcomer) {
             true => is_certain.then_some(displaced),
             false => self.steps.was_before(index, &displaced).then_some(newcomer),

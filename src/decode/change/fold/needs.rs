@@ -18,6 +18,7 @@ pub struct Known {
     pub standings: Vec<Standing>,
     pub timeline: Timeline,
     pub floors: Floors,
+    pub now: Timestamp,
     /// A delete before this may have been forgotten.
     pub forgotten_before: Timestamp,
     /// The rows that deletes at these positions removed.

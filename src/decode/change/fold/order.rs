@@ -15,6 +15,8 @@ const TWO_CLOCKS: &str = "it is older than its key's last change only by compari
      which proves no order; redrive with --force if it is the newer, or with --discard";
 const TWO_SERVERS: &str = "another server made it than made its key's last change, and their times do not tell which \
      is the newer; redrive with --force if it is, or with --discard";
+const FUTURE: &str = "its position is below its key's, and an earlier event dated in the future hides whether the \
+     database's log has started over; check the clocks, and redrive with --force if it is the newer, or with --discard";
 const FORGOTTEN: &str = "its key has no row, and may have been deleted longer ago than --delete-retention; \
      redrive with a longer one to land it all the same";
 
@@ -66,6 +68,13 @@ impl Folding<'_> {
             let doubt = match rank.position.and(old.position) {
                 None if is_by_queue != old.is_by_queue() => TWO_CLOCKS,
                 Some(_) if self.fold.upsert.timeline.is_in_doubt(rank, change.logged, old) => TWO_SERVERS,
+                Some(_)
+                    if rank.epoch == old.epoch
+                        && rank.in_database() < old.in_database()
+                        && self.fold.upsert.timeline.is_blinded(change.logged, self.known.now) =>
+                {
+                    FUTURE
+                }
                 _ => return Verdict::Outdated,
             };
             verdict = Verdict::InDoubt(doubt);

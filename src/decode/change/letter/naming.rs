@@ -13,6 +13,8 @@ struct Searches {
     source: Regex,
     name: Regex,
     topic: Regex,
+    /// The fields that each event has once.
+    part: Regex,
 }
 
 /// An event inside a string has backslashes before its quotes.
@@ -21,6 +23,7 @@ static SEARCHES: LazyLock<Option<Searches>> = LazyLock::new(|| {
         source: Regex::new(r#""source\\*"\s*:\s*\{[^{}]*"#).ok()?,
         name: Regex::new(r#""(db|schema|table|collection)\\*"\s*:\s*\\*"([^"\\]+)\\*""#).ok()?,
         topic: Regex::new(r#""topic"\s*:\s*"([^"\\]+)""#).ok()?,
+        part: Regex::new(r#""(op|before|after|source|topic)\\*"\s*:"#).ok()?,
     })
 });
 
@@ -71,7 +74,23 @@ impl Change {
             route if options.cdc == Cdc::Off => Naming::Full(route),
             route => Naming::Topic(route),
         };
+        // An event that was cut short may share its line with the next, and have lost its `source`.
+        let parts: Vec<_> =
+            searches.part.find_iter(&text).filter_map(|part| part.as_str().split(['"', '\\']).nth(1)).collect();
+        let count = |name: &str| parts.iter().filter(|part| **part == name).count();
+        let events = ["op", "before", "after", "source", "topic"].map(count).into_iter().max().unwrap_or(0);
+        let has_all_topics = !topics.is_empty() && (!is_line || topics.len() >= events);
         match (tables.is_empty(), topics.is_empty()) {
+            _ if events > tables.len().max(1)
+                && reads_events
+                && !has_all_topics
+                && (is_line || options.cdc != Cdc::Off) =>
+            {
+                vec![Naming::Nameless]
+            }
+            (false, _) if events > tables.len() && has_all_topics => {
+                tables.into_iter().chain(topics.iter().map(of_topic)).collect()
+            }
             (false, _) => tables,
             (_, false) => topics.iter().map(of_topic).collect(),
             // No record of this pipeline has a table's name, so none is left out.
