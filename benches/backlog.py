@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import data
 import lambda_runtime
 import s3
-import servers
 import sqs
 from lambda_runtime import MEMORY_MB, TIMEOUT_SECONDS
 from measure import WORK, Run, target
 from sqs_server import ROUND_TRIP_SECONDS
 from trigger import Trigger
+
+from harness import servers
 
 ROUNDS = 5
 DEPTH = 300_000

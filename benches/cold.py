@@ -3,8 +3,8 @@
 import statistics
 import zipfile
 
+import billing
 import lambda_runtime
-import proxy
 import s3
 from measure import MIB, ROOT
 from trigger import Trigger
@@ -31,16 +31,16 @@ def start() -> None:
                 firsts.append(function.invoke(trigger.event(MESSAGES)))
 
         # The proxy is slow, so requests are counted in a round that is not timed.
-        with proxy.Proxy(port) as counter, lambda_runtime.instance(table.uri, counter.server_port) as function:
-            init_tally = counter.take_tally()
+        with billing.counter(port) as counter, lambda_runtime.instance(table.uri, counter.server_port) as function:
+            init_tally = billing.tally(counter.take())
             function.invoke(trigger.event(MESSAGES))
-            first_tally = counter.take_tally()
+            first_tally = billing.tally(counter.take())
         table.check("event_id", trigger.event_ids)
 
     first = sorted(firsts)[ROUNDS // 2]
-    print(f"  start-up          {statistics.median(inits) * 1000:4.0f} ms  {proxy.describe(init_tally)}")
+    print(f"  start-up          {statistics.median(inits) * 1000:4.0f} ms  {billing.describe(init_tally)}")
     print(
-        f"  first invocation  {first.seconds * 1000:4.0f} ms  {proxy.describe(first_tally)}"
+        f"  first invocation  {first.seconds * 1000:4.0f} ms  {billing.describe(first_tally)}"
         f"  {first.peak_mib:.0f} MiB peak"
     )
     print(f"  the instance that wrote them: {peaks[999]:.0f} MiB peak after 1,000, {peaks[-1]:.0f} MiB after all")

@@ -13,13 +13,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import billing
 import data
 import polars
 import s3
-import servers
 import sqs
 from measure import ALLUVIUM, WORK, peak_mib, resident_mib, target
-from proxy import Proxy
+
+from harness import servers
+from harness.proxy import HANG_UP
 
 SOAK_MINUTES = 30
 OUTAGE_MINUTES = 10
@@ -130,7 +132,7 @@ def soak() -> None:
 def outage() -> None:
     count = 100_000
     print(f"\nA worker on a queue of {count:,} clicks, with S3 away for {OUTAGE_MINUTES} minutes", flush=True)
-    with s3.minio() as port, Proxy(port) as proxy, sqs.queue(data.file(WORK, data.clicks, count)) as queue:
+    with s3.minio() as port, billing.counter(port) as proxy, sqs.queue(data.file(WORK, data.clicks, count)) as queue:
         endpoints = {
             "AWS_ENDPOINT_URL_S3": servers.url(proxy.server_port),
             "AWS_ENDPOINT_URL_SQS": servers.url(queue.port),
@@ -144,13 +146,13 @@ def outage() -> None:
                     time.sleep(0.2)
 
             run_until(count // 10)
-            proxy.is_away = True
+            proxy.fault = lambda request: HANG_UP
             for _ in range(OUTAGE_MINUTES * 60):
                 each.sample()
                 time.sleep(1)
             deleted, back = len(queue.audit().deleted), time.monotonic()
             stored = each.table.scan().select(polars.len()).collect().item()
-            proxy.is_away = False
+            proxy.fault = lambda request: None
             run_until(deleted + 1)
             resumed = time.monotonic() - back
             run_until(count)

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import json_protocol
 import kinesis_server
-import servers
 from measure import WORK
+
+from harness import servers
 
 SOURCE = f"kinesis://{kinesis_server.NAME}"
 

@@ -10,9 +10,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import servers
-from http_thread import Handler, Server
 from measure import RELEASE, WORK, Run, cpu_seconds, peak_mib
+
+from harness import servers
+from harness.http_thread import Handler, Server
 
 MEMORY_MB = 1024
 TIMEOUT_SECONDS = 20

@@ -7,14 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import boto3
 import polars
-import servers
 from deltalake import DeltaTable
 from measure import WORK
-from servers import SEALED
 
-BUCKET = "lake"
+from harness import servers
+from harness.servers import BUCKET, SEALED
 
 
 @dataclass(frozen=True)
@@ -53,26 +51,7 @@ class Table:
 @contextlib.contextmanager
 def minio() -> Iterator[int]:
     """Gives the port of a server that has one empty bucket."""
-    program = shutil.which("minio")
-    if not program:
+    if not shutil.which("minio"):
         raise SystemExit("this benchmark needs `minio`: install micromamba and run it again, or put MinIO on PATH")
-    port = servers.free_port()
-    environment = {
-        "MINIO_ROOT_USER": SEALED["AWS_ACCESS_KEY_ID"],
-        "MINIO_ROOT_PASSWORD": SEALED["AWS_SECRET_ACCESS_KEY"],
-        "MINIO_UPDATE": "off",
-        "MINIO_BROWSER": "off",
-    }
-    with tempfile.TemporaryDirectory(dir=WORK) as name:
-        folder = Path(name)
-        command: list[str | Path] = [program, "server", "--address", f"127.0.0.1:{port}", folder / "data"]
-        with servers.serving(command, environment, folder / "minio.log", port):
-            client = boto3.client(
-                "s3",
-                endpoint_url=servers.url(port),
-                region_name=SEALED["AWS_REGION"],
-                aws_access_key_id=SEALED["AWS_ACCESS_KEY_ID"],
-                aws_secret_access_key=SEALED["AWS_SECRET_ACCESS_KEY"],
-            )
-            client.create_bucket(Bucket=BUCKET)
-            yield port
+    with tempfile.TemporaryDirectory(dir=WORK) as folder, servers.minio(Path(folder)) as port:
+        yield port

@@ -13,12 +13,13 @@ from pathlib import Path
 import data
 import kinesis
 import polars
-import proxy
 import s3
-import servers
 from deltalake import DeltaTable
 from kinesis_server import BYTES_A_SECOND, KEY_BYTES, ROUND_TRIP_SECONDS
 from measure import ALLUVIUM, MIB, WORK, cpu_seconds, peak_mib, target
+
+from harness import servers
+from harness.proxy import Proxy
 
 BODIES = 10_000
 # The most records that a shard takes in a second.
@@ -37,6 +38,12 @@ OVERHEAD_BYTES = 200
 BUSY_SHARDS, IDLE_SHARDS = 5, 495
 IDLE_PERIOD_SECONDS = 30
 MEMORY_MIB = 128
+
+
+def slow_commits(port: int) -> Proxy:
+    proxy = Proxy(port, keeps_bodies=False)
+    proxy.fault = lambda request: time.sleep(COMMIT_SECONDS) if request.is_commit else None
+    return proxy
 
 
 @dataclass(frozen=True)
@@ -96,7 +103,7 @@ def check(table: DeltaTable, shards: int) -> None:
 def read_backlog(table: s3.Table, options: list[str]) -> Reading:
     with (
         kinesis.stream(bodies(), BACKLOG_SECONDS, [FULL_RATE] * BACKLOGGED_SHARDS) as stream,
-        proxy.Proxy(table.port, COMMIT_SECONDS) as slow,
+        slow_commits(table.port) as slow,
         ingesting(stream, table.uri, options, {"AWS_ENDPOINT_URL_S3": servers.url(slow.server_port)}) as pid,
     ):
         first, before, cpu_before = table.commits() - 1, stream.audit(), cpu_seconds(pid)

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import json_protocol
-import servers
 import sqs_server
 from measure import WORK
+
+from harness import servers
 
 
 @dataclass(frozen=True)

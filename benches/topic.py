@@ -6,9 +6,11 @@ import uuid
 import consumers
 import data
 import kafka
-import servers
 from append import CLICKS, TABLE, land
 from measure import ALLUVIUM, WORK, Run, run, target
+
+from harness import servers
+from harness.kafka import MockCluster
 
 ROUNDS = 3
 # What a broker makes a new group wait by default.
@@ -24,8 +26,8 @@ def consume(name: str, brokers: str, count: int) -> Run:
     return land([*command, TABLE], count) if name == PEER else run(command, servers.SEALED)
 
 
-def race(cluster: kafka.Cluster, count: int, join_seconds: int) -> dict[str, Run]:
-    cluster.delay_joins(join_seconds)
+def race(cluster: MockCluster, count: int, join_seconds: int) -> dict[str, Run]:
+    cluster.delay_joins(join_seconds * 1000)
     runs: dict[str, list[Run]] = {OURS: [], PEER: [], READER: []}
     for _ in range(ROUNDS):
         for name, measured in runs.items():
@@ -46,10 +48,9 @@ def race(cluster: kafka.Cluster, count: int, join_seconds: int) -> dict[str, Run
 
 
 def speed(count: int = CLICKS) -> None:
-    with kafka.cluster(data.file(WORK, data.clicks, count)) as cluster:
-        print(
-            f"\n{count:,} messages in {cluster.partitions} partitions of a mock cluster; the median of {ROUNDS} rounds"
-        )
+    with MockCluster() as cluster:
+        partitions = kafka.fill(cluster, data.file(WORK, data.clicks, count))
+        print(f"\n{count:,} messages in {partitions} partitions of a mock cluster; the median of {ROUNDS} rounds")
         race(cluster, count, JOIN_SECONDS)
         medians = race(cluster, count, 0)
     ratio = medians[PEER].seconds / medians[OURS].seconds

@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import billing
 import changes
 import data
 import merge
-import proxy
 import s3
 from deltalake import write_deltalake
 from measure import ALLUVIUM, MIB, WORK, run, target
+
+from harness.proxy import Request
 
 ROWS = 5_000_000
 UPDATES = 1000
@@ -30,7 +32,7 @@ DOLLARS_A_SECOND = 2 * 0.0000133334
 
 @dataclass(frozen=True)
 class Work:
-    requests: list[proxy.Request]
+    requests: list[Request]
     seconds: float
     commits: float
     """How many share its cost."""
@@ -42,14 +44,13 @@ class Work:
 
     def bill(self) -> list[float]:
         """For a million commits: requests, storage and compute."""
-        requests = proxy.dollars_a_million(proxy.tally(self.requests), 1)
+        requests = billing.dollars_a_million(billing.tally(self.requests), 1)
         storage, compute = self.written / 2**30 * DOLLARS_A_KEPT_GIB, self.seconds * DOLLARS_A_SECOND
         return [dollars / self.commits for dollars in (requests, storage * 1e6, compute * 1e6)]
 
     def __str__(self) -> str:
-        return (
-            f"{proxy.describe(proxy.tally(self.requests))}; {self.written / MIB:.1f} MiB written; {self.seconds:.2f} s"
-        )
+        requests = billing.describe(billing.tally(self.requests))
+        return f"{requests}; {self.written / MIB:.1f} MiB written; {self.seconds:.2f} s"
 
 
 def hour_of_updates(rows: int) -> Iterator[data.Record]:
@@ -67,7 +68,7 @@ def filled(port: int, name: str) -> s3.Table:
 
 
 def counted(table: s3.Table, command: list[str | Path], commits: float) -> Work:
-    with proxy.Proxy(table.port) as counter:
+    with billing.counter(table.port) as counter:
         measured = run(command, replace(table, port=counter.server_port).environment)
     return Work(counter.take(), measured.seconds, commits)
 
@@ -102,16 +103,16 @@ def by_alluvium(table: s3.Table) -> Work:
 def scan(table: s3.Table) -> str:
     """What a new reader pays to open the table and read all of it."""
     times = []
-    with proxy.Proxy(table.port) as counter:
+    with billing.counter(table.port) as counter:
         for _ in range(SCANS):
             started = time.perf_counter()
             replace(table, port=counter.server_port).scan().collect()
             times.append(time.perf_counter() - started)
             requests = counter.take()
-    tally, read = proxy.tally(requests), sum(request.read for request in requests)
+    tally, read = billing.tally(requests), sum(request.read for request in requests)
     return (
         f"{len(table.open().file_uris()):4} files {read / MIB:6.1f} MiB read {sorted(times)[SCANS // 2]:6.2f} s"
-        f"  ${proxy.dollars_a_million(tally, 1) / 1000:.3f} a thousand scans for {proxy.describe(tally)}"
+        f"  ${billing.dollars_a_million(tally, 1) / 1000:.3f} a thousand scans for {billing.describe(tally)}"
     )
 
 

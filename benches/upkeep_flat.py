@@ -10,9 +10,10 @@ from pathlib import Path
 
 import data
 import polars
-import servers
 from deltalake import DeltaTable
 from measure import ALLUVIUM, WORK, resident_mib, target
+
+from harness import servers
 
 COMMITS = 20_000
 MESSAGES = 10

@@ -15,7 +15,8 @@ import merge
 import polars
 from changes import COMMITS, UPDATES
 from measure import ALLUVIUM, MIB, WORK, Run, run, target
-from servers import SEALED
+
+from harness.servers import SEALED
 
 ROUNDS = 3
 ROWS = 5_000_000

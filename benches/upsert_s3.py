@@ -3,15 +3,17 @@
 from collections import Counter
 from pathlib import Path
 
+import billing
 import changes
 import data
 import polars
-import proxy
 import s3
-import servers
 from changes import COMMITS, UPDATES
 from measure import ALLUVIUM, MIB, WORK, run, target
-from servers import SEALED
+
+from harness import servers
+from harness.proxy import Request
+from harness.servers import SEALED
 
 ROWS = 1_000_000
 # The first and last commits are left out: one builds the index, and the other has no successor to overlap with.
@@ -23,9 +25,9 @@ def ingest(events: Path, table: s3.Table, port: int, options: list[str]) -> None
     run([ALLUVIUM, "ingest", events, table.uri, "--cdc", "debezium", *options], environment)
 
 
-def describe(requests: list[proxy.Request], per: int) -> str:
+def describe(requests: list[Request], per: int) -> str:
     return (
-        f"{proxy.describe(proxy.tally(requests), per)};"
+        f"{billing.describe(billing.tally(requests), per)};"
         f" {sum(request.read for request in requests) / per / MIB:.2f} MiB read,"
         f" {sum(request.written for request in requests) / per / MIB:.2f} MiB written"
     )
@@ -35,13 +37,13 @@ def update(table: s3.Table, snapshot: Path, updates: Path, options: list[str]) -
     """Fills the table, updates it in a new process, and gives the requests of the steady commits."""
     ingest(snapshot, table, table.port, options)
     sizes = polars.DataFrame(table.open().get_add_actions())["size_bytes"]
-    with proxy.Proxy(table.port) as counter:
+    with billing.counter(table.port) as counter:
         ingest(updates, table, counter.server_port, [*options, "--flush-messages", str(UPDATES)])
-    requests, log = counter.requests, f"/{s3.BUCKET}/{table.name}/_delta_log/"
+    requests, log = counter.requests, f"/{servers.BUCKET}/{table.name}/_delta_log/"
     ends = [
         end
         for end, request in enumerate(requests, 1)
-        if request.kind == "PUT" and request.path.startswith(log) and request.path.endswith(".json")
+        if request.kind == "put" and request.path.startswith(log) and request.path.endswith(".json")
     ]
     if len(ends) != COMMITS:
         raise SystemExit(f"{table.uri} took {len(ends)} commits, not {COMMITS}")
@@ -49,7 +51,7 @@ def update(table: s3.Table, snapshot: Path, updates: Path, options: list[str]) -
     print(f"    the table                 {len(sizes)} files, {int(sizes.sum()) / MIB:.1f} MiB")
     print(f"    start-up and first commit {describe(requests[: ends[0]], 1)}")
     print(f"    a steady commit           {describe(steady, STEADY)}")
-    return proxy.tally(steady)
+    return billing.tally(steady)
 
 
 def cost() -> None:
@@ -63,7 +65,7 @@ def cost() -> None:
         tally = update(orders, snapshot, updates, ["--key", "id", "--partition-by", "country"])
         changes.check_orders(orders.uri, orders.scan(), ROWS, changes.updated_orders(changes.in_one_country(ROWS)))
         target(
-            f"{proxy.describe(tally, STEADY)} (at most 3 PUT and 1 HEAD, and nothing else)",
+            f"{billing.describe(tally, STEADY)} (at most 3 PUT and 1 HEAD, and nothing else)",
             tally <= Counter(PUT=3 * STEADY, HEAD=STEADY),
         )
 

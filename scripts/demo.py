@@ -7,14 +7,14 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import boto3
-import servers
+
+from harness import servers
 
 Record = dict[str, Any]
 
@@ -48,44 +48,12 @@ class Cloud:
 @contextlib.contextmanager
 def local_cloud(binary: Path, folder: Path) -> Iterator[Cloud]:
     """MinIO stands for S3, and ministack for both SQS and Kinesis."""
-    with contextlib.ExitStack() as started:
-        s3 = servers.free_port()
-        minio = {
-            "MINIO_ROOT_USER": servers.SEALED["AWS_ACCESS_KEY_ID"],
-            "MINIO_ROOT_PASSWORD": servers.SEALED["AWS_SECRET_ACCESS_KEY"],
-            "MINIO_UPDATE": "off",
-            "MINIO_BROWSER": "off",
-        }
-        command = ["minio", "server", "--address", f"127.0.0.1:{s3}", str(folder / "s3")]
-        started.enter_context(servers.serving(command, minio, folder / "minio.log", s3))
-        rest = servers.free_port()
-        # Without the last three it opens more listeners and reaches for Docker.
-        ministack = {
-            "BIND_HOST": "127.0.0.1",
-            "GATEWAY_PORT": str(rest),
-            "SFTP_ENABLED": "0",
-            "IOT_MTLS_ENABLED": "0",
-            "DOCKER_HOST": f"unix://{folder}/none.sock",
-        }
-        started.enter_context(servers.serving(["ministack"], ministack, folder / "ministack.log", rest))
+    with servers.minio(folder) as s3, servers.ministack(folder) as rest:
         yield Cloud(binary, folder, {"s3": servers.url(s3), "sqs": servers.url(rest), "kinesis": servers.url(rest)})
 
 
 def heading(text: str) -> None:
     print(f"\n== {text}", flush=True)
-
-
-def make_bucket(cloud: Cloud) -> None:
-    """MinIO listens a little before it serves."""
-    s3, deadline = cloud.client("s3"), time.monotonic() + servers.START_SECONDS
-    while True:
-        try:
-            s3.create_bucket(Bucket="lake")
-            return
-        except s3.exceptions.ClientError:
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.1)
 
 
 def fill_stream(cloud: Cloud, name: str, records: list[tuple[Record, Record]]) -> None:
@@ -149,7 +117,7 @@ def main() -> None:
         raise SystemExit(f"there is no program at {binary}; check ALLUVIUM_BINARY")
     heading("Starting MinIO and ministack on 127.0.0.1")
     with tempfile.TemporaryDirectory(prefix="alluvium-demo-") as folder, local_cloud(binary, Path(folder)) as cloud:
-        for step in (make_bucket, queue, stream, changes, bill):
+        for step in (queue, stream, changes, bill):
             step(cloud)
     heading("The servers are stopped, and their data is removed")
 

@@ -26,11 +26,12 @@ import pytest
 import trino_server
 from support import every_type, readers, servers
 from support.changes import change
-from support.program import ROOT, SEALED, Program, lines, numbered, wait_until
+from support.program import ROOT, Program, lines, numbered
 from support.stream import Stream, next_second
 from trino_server import QueryFailed, Trino
 
-BUCKET = "lake"
+from harness.servers import BUCKET, SEALED
+
 MIRROR = ("--cdc", "debezium", "--envelope", "keyed")
 
 
@@ -296,13 +297,6 @@ CHECKS = [
 ]
 
 
-def create_bucket(s3: Any) -> bool:
-    """False while MinIO is starting."""
-    with contextlib.suppress(s3.exceptions.ClientError):
-        return bool(s3.create_bucket(Bucket=BUCKET))
-    return False
-
-
 def main(words: list[str]) -> int:
     checks = [check for check in CHECKS if not words or any(word in check.__name__ for word in words)]
     if not checks:
@@ -319,7 +313,6 @@ def main(words: list[str]) -> int:
         kinesis_port = stack.enter_context(servers.kinesis_local(new_folder()))
         trino = stack.enter_context(trino_server.serving(new_folder(), s3_url))
         s3 = boto3.client("s3", endpoint_url=s3_url)
-        wait_until(lambda: create_bucket(s3), "MinIO")
         for check in checks:
             alluvium = Program(new_folder())
             alluvium.env["AWS_ENDPOINT_URL_S3"] = s3_url

@@ -3,6 +3,7 @@
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 tools=$PWD/.tools
 export PATH=$tools/venv/bin:$PATH:$tools/conda/bin:$tools/node/node_modules/.bin
+export PYTHONPATH=$PWD
 
 # Nothing that these scripts start may reach a real account.
 for name in $(compgen -e | grep -E '^(AWS|ALLUVIUM)_' || true); do unset "$name"; done

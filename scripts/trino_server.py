@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from support import servers
-from support.program import KEYS, ROOT, wait_until
+from support.program import ROOT, wait_until
+
+from harness.servers import KEYS, free_port
 
 HOME = ROOT / ".tools/trino/opt/trino-server"
 
@@ -59,7 +61,7 @@ def write_properties(path: Path, properties: Mapping[str, object]) -> None:
 
 @contextlib.contextmanager
 def serving(folder: Path, s3_url: str) -> Iterator[Trino]:
-    port = servers.free_port()
+    port = free_port()
     (folder / "plugin").mkdir()
     (folder / "plugin/delta-lake").symlink_to(HOME / "plugin/delta-lake")
     node = {

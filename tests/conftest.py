@@ -6,10 +6,12 @@ import pytest
 from support import servers
 from support.function import Function
 from support.kafka import Cluster
-from support.program import SEALED, Program, wait_until
-from support.proxy import Proxy
+from support.program import Program
 from support.queue import Queue
 from support.readers import Remote
+
+from harness.proxy import Proxy
+from harness.servers import SEALED
 
 os.environ.update(SEALED)
 
@@ -34,16 +36,7 @@ def minio_port(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def s3_client(minio_port):
-    client = boto3.client("s3", endpoint_url=f"http://127.0.0.1:{minio_port}", region_name="us-east-1")
-
-    def create_bucket():
-        try:
-            return client.create_bucket(Bucket="lake")
-        except client.exceptions.ClientError:
-            return None
-
-    wait_until(create_bucket, "MinIO")
-    return client
+    return boto3.client("s3", endpoint_url=f"http://127.0.0.1:{minio_port}", region_name="us-east-1")
 
 
 @pytest.fixture

@@ -15,13 +15,15 @@ from botocore.auth import SigV4QueryAuth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 from deltalake import CommitProperties, Transaction, write_deltalake
-from support import captures, servers
+from support import captures
 from support.gateway import FETCH, HEARTBEAT, JOIN, LEAVE, Gateway, bearer, certify, plain, scram, tls
 from support.kafka import Topic, member, settings
-from support.program import KEYS, numbered
+from support.program import numbered
 from support.readers import count, delta, exists, ids, letters, query, rows
 from support.stream import encoded, next_second
 from support.watch import PROMPTLY, metrics, stop, while_running
+
+from harness.servers import KEYS, free_port
 
 PASSWORD = "hunter2-s3cret"
 NEW_YEAR_MS = 1767225600000
@@ -124,7 +126,7 @@ def test_a_rebalance_keeps_buffers_and_a_shutdown_flushes_them(alluvium, gateway
 
 
 def test_a_slow_commit_keeps_its_membership_and_shows_in_the_commit_lag(alluvium, gateway, s3, topic, remote):
-    port, flowing = servers.free_port(), threading.Event()
+    port, flowing = free_port(), threading.Event()
 
     def when(condition):
         return while_running([worker], lambda: condition(metrics(port)))
@@ -375,7 +377,7 @@ def test_check_lands_nothing_and_a_missing_topic_is_named(alluvium, cluster, top
 
 
 def test_an_unreachable_broker_is_named_and_a_password_is_not(alluvium, table):
-    address = f"127.0.0.1:{servers.free_port()}"
+    address = f"127.0.0.1:{free_port()}"
     done = alluvium.run("ingest", f"kafka://{address}/events", table, "-X", f"sasl.password={PASSWORD}", code=1)
     assert address in done.stderr and PASSWORD not in done.stdout + done.stderr
 

@@ -18,10 +18,12 @@ from support import servers
 from support.changes import change
 from support.function import LANDED
 from support.program import numbered, wait_until
-from support.proxy import LOSE_REPLY, Proxy
 from support.readers import commits, count, exists, ids, letters, query, rows
 from support.stream import Stream, aggregate, encoded, log_delivery, next_second, position
 from support.watch import PROMPTLY, stop, while_running
+
+from harness.proxy import LOSE_REPLY, Proxy
+from harness.servers import free_port
 
 ON_BOTH = pytest.mark.parametrize("kinesis", ["kinesis_local", "kinesalite"], indirect=True)
 
@@ -383,7 +385,7 @@ def test_fan_out_registers_a_consumer_and_then_reuses_it(alluvium, ministack_por
 
 
 def test_with_s3_stalled_fetch_lag_stays_near_zero_while_commit_lag_grows(alluvium, kinesis, s3, stream, remote):
-    port, flowing = servers.free_port(), threading.Event()
+    port, flowing = free_port(), threading.Event()
 
     def get(path):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:

@@ -12,9 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pymongo
 import pytest
 from bson import json_util
-from support import debezium, mongo, postgres, servers
+from support import debezium, mongo, postgres
 from support.program import wait_until
 from support.readers import letters, rows
+
+from harness.servers import free_port
 
 TABLES = ["lake/{db}/{table}", "--cdc", "debezium", "--envelope", "keyed"]
 CLIENTS = 4
@@ -194,7 +196,7 @@ def test_without_lookup_such_updates_are_dead_letters_that_name_it(alluvium, lak
 
 def test_check_fails_on_an_unreachable_lookup_and_keeps_its_password(alluvium, tmp_path):
     (tmp_path / "events.jsonl").touch()
-    url = f"mongodb://reader:opensesame@127.0.0.1:{servers.free_port()}/?serverSelectionTimeoutMS=500"
+    url = f"mongodb://reader:opensesame@127.0.0.1:{free_port()}/?serverSelectionTimeoutMS=500"
     done = alluvium.run("ingest", "events.jsonl", *TABLES, "--lookup", url, "--check", code=1)
     said = done.stdout + done.stderr
     assert "lookup" in said and "opensesame" not in said

@@ -3,12 +3,13 @@
 import textwrap
 
 import pytest
-from support import servers
 from support.changes import change
 from support.kafka import Cluster, Topic
 from support.program import ROOT, lines, numbered
 from support.readers import commits, count, delta, exists, ids, rows
 from support.watch import get, metrics, stop, while_running
+
+from harness.servers import free_port
 
 GOOD = '[pipelines.good]\nsource = "in.jsonl"\ntable = "good"\n'
 OTHER = '[pipelines.other]\nsource = "in.jsonl"\ntable = "other"\n'
@@ -99,7 +100,7 @@ def test_an_options_variable_that_the_file_does_not_use_is_warned_of(alluvium, w
 
 
 def test_check_only_reads_the_file(alluvium, write, tmp_path):
-    file = write(GOOD + OTHER.replace("in.jsonl", f"kafka://127.0.0.1:{servers.free_port()}/events"))
+    file = write(GOOD + OTHER.replace("in.jsonl", f"kafka://127.0.0.1:{free_port()}/events"))
     alluvium.run("run", file, "--check")
     assert not (tmp_path / "good").exists()
 
@@ -117,7 +118,7 @@ def test_a_pipeline_that_would_end_is_given_up_and_the_rest_land(alluvium, write
 
 
 def test_a_failing_pipeline_is_retried_while_the_rest_go_on(alluvium, write, tmp_path):
-    port, obstacle = servers.free_port(), tmp_path / "blocked"
+    port, obstacle = free_port(), tmp_path / "blocked"
     obstacle.write_text("a file where a folder should be")
     with Cluster() as cluster:
         topic = Topic(cluster)

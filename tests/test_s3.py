@@ -7,8 +7,9 @@ import pyarrow as pa
 import pytest
 from deltalake import write_deltalake
 from support.program import lines, numbered, wait_until
-from support.proxy import LOSE_REPLY
 from support.readers import count, delta, ids, letters, rows
+
+from harness.proxy import LOSE_REPLY
 
 DOLLARS_A_MILLION = {"put": 5, "list": 5, "get": 0.4, "head": 0.4}
 

@@ -10,8 +10,9 @@ import pytest
 from support.captures import MIRROR
 from support.changes import change, line
 from support.program import lines, numbered, wait_until
-from support.proxy import LOSE_REPLY
-from support.servers import accepts, free_port
+
+from harness.proxy import LOSE_REPLY
+from harness.servers import accepts, free_port
 
 MONTH = 730 * 3600
 SQS_CALLS = {"ReceiveMessage": "receive", "DeleteMessageBatch": "delete", "GetQueueUrl": "get_queue_url"}

@@ -10,9 +10,10 @@ import pyarrow
 import pytest
 from deltalake import write_deltalake
 from support.program import numbered, wait_until
-from support.proxy import LOSE_REPLY, Proxy
 from support.queue import Queue
 from support.readers import count, exists, ids, letters, rows
+
+from harness.proxy import LOSE_REPLY, Proxy
 
 BRIEFLY = ["--visibility-timeout", "2s"]
 

@@ -9,8 +9,10 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support.program import BUILT, SEALED, lines, numbered
+from support.program import BUILT, lines, numbered
 from support.readers import ids
+
+from harness.servers import SEALED
 
 NOBODY = 65534
 

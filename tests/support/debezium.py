@@ -7,7 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from .program import SEALED, lines, wait_until
+from harness.servers import SEALED
+
+from .program import lines, wait_until
 from .servers import require
 
 

@@ -8,8 +8,10 @@ import subprocess
 import urllib.error
 import urllib.request
 
+from harness.servers import accepts, free_port
+
 from .program import BUILT, wait_until
-from .servers import accepts, free_port, require
+from .servers import require
 
 LANDED = {"batchItemFailures": []}
 

@@ -1,18 +1,15 @@
-"""librdkafka's mock cluster, which listens on 127.0.0.1 only, and its topics."""
+"""Topics on librdkafka's mock cluster."""
 
 import ctypes
 import time
 import uuid
 from collections import defaultdict
 
-from confluent_kafka import Consumer, Producer, TopicPartition, cimpl
+from confluent_kafka import Consumer, Producer, TopicPartition
+
+from harness.kafka import MockCluster
 
 from .stream import encoded
-
-# confluent-kafka has no bindings for the mock's controls, but the library that it loads has them.
-LIBRARY = ctypes.CDLL(cimpl.__file__)
-LIBRARY.rd_kafka_new.restype = LIBRARY.rd_kafka_mock_cluster_new.restype = ctypes.c_void_p
-LIBRARY.rd_kafka_mock_cluster_bootstraps.restype = ctypes.c_char_p
 
 
 def settings(options):
@@ -25,21 +22,13 @@ def member(group=None):
     return ["--group", group or uuid.uuid4().hex, *settings(brief)]
 
 
-class Cluster:
-    """One broker. `times` has the offset and the timestamp of each message, by topic and partition."""
+class Cluster(MockCluster):
+    """`times` has the offset and the timestamp of each message, by topic and partition."""
 
     def __init__(self):
-        self.owner = ctypes.c_void_p(LIBRARY.rd_kafka_new(0, None, ctypes.create_string_buffer(512), 512))
-        self.handle = ctypes.c_void_p(LIBRARY.rd_kafka_mock_cluster_new(self.owner, 1))
-        self.control("group_initial_rebalance_delay_ms", 50)
-        self.address = self.control("cluster_bootstraps").decode()
-        host, port = self.address.split(":")
-        assert host == "127.0.0.1"
-        self.port = int(port)
+        super().__init__()
+        self.delay_joins(50)
         self.times = defaultdict(list)
-
-    def control(self, name, *arguments):
-        return getattr(LIBRARY, f"rd_kafka_mock_{name}")(self.handle, *arguments)
 
     def source(self, topics):
         return f"kafka://{self.address}/{topics}"
@@ -47,13 +36,6 @@ class Cluster:
     def advertise(self, port):
         self.control("broker_set_host_port", 1, b"127.0.0.1", port)
         self.address = f"127.0.0.1:{port}"
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.control("cluster_destroy")
-        LIBRARY.rd_kafka_destroy(self.owner)
 
 
 class Topic:

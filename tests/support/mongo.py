@@ -9,8 +9,10 @@ from datetime import datetime, timedelta
 import pymongo
 from bson import Binary, Decimal128, Int64, ObjectId, json_util
 
+from harness.servers import free_port
+
 from .program import wait_until
-from .servers import free_port, require, serving
+from .servers import require, serving
 
 COLLECTIONS = ["users", "staff"]
 

@@ -14,8 +14,10 @@ from pathlib import Path
 import psycopg
 from psycopg.rows import dict_row
 
+from harness.servers import free_port
+
 from .program import wait_until
-from .servers import free_port, require
+from .servers import require
 
 KEYS = {"orders": ["id"], "lines": ["order_id", "line"]}
 # Few, so that transactions collide and keys are used again.

@@ -6,18 +6,10 @@ import subprocess
 import time
 from pathlib import Path
 
+from harness.servers import SEALED
+
 ROOT = Path(__file__).resolve().parents[2]
 BUILT = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug"
-KEYS = {"AWS_ACCESS_KEY_ID": "testing", "AWS_SECRET_ACCESS_KEY": "testing123", "AWS_REGION": "us-east-1"}
-# Port 9 refuses connections, so a test that forgets its server reaches nothing.
-SEALED = {
-    **KEYS,
-    "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
-    "AWS_ALLOW_HTTP": "true",
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "AWS_CONFIG_FILE": os.devnull,
-    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-}
 
 
 class Program:

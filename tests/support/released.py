@@ -10,12 +10,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+from harness.proxy import Proxy
+
 from .changes import TOAST, change, document
 from .function import LANDED, Function
 from .kafka import Cluster, Topic, member
 from .log import commit
 from .program import Program, lines, numbered
-from .proxy import Proxy
 from .readers import actions
 
 # Before any release, so that the tables' commits come after it.

@@ -1,26 +1,14 @@
-"""Starts real servers on 127.0.0.1, and stops them."""
+"""Starts the servers that a suite needs, or skips it."""
 
 import contextlib
 import os
 import shutil
-import socket
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from .program import SEALED, wait_until
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
-
-
-def accepts(port):
-    with socket.socket() as client:
-        return client.connect_ex(("127.0.0.1", port)) == 0
+from harness import servers
+from harness.servers import free_port
 
 
 def require(program, suite, package, installer="micromamba"):
@@ -33,49 +21,18 @@ def require(program, suite, package, installer="micromamba"):
     return pytest.fail(why) if os.environ.get("CI") else pytest.skip(why)
 
 
-@contextlib.contextmanager
 def serving(command, port, folder, env):
-    env = {"PATH": os.environ["PATH"], "HOME": str(folder), **SEALED, **env}
-    log = folder / f"server-{port}.log"
-    with log.open("wb") as out:
-        process = subprocess.Popen(command, env=env, cwd=folder, stdin=subprocess.DEVNULL, stdout=out, stderr=out)
-    try:
-        wait_until(lambda: accepts(port) or process.poll() is not None, command[0])
-        assert process.poll() is None, log.read_text()
-        yield process
-    finally:
-        process.kill()
-        process.wait()
+    return servers.serving(command, env, folder / f"server-{port}.log", port)
 
 
-@contextlib.contextmanager
 def minio(folder):
-    port = free_port()
-    env = {
-        "MINIO_ROOT_USER": SEALED["AWS_ACCESS_KEY_ID"],
-        "MINIO_ROOT_PASSWORD": SEALED["AWS_SECRET_ACCESS_KEY"],
-        "MINIO_KMS_SECRET_KEY": "test-key:" + "A" * 43 + "=",
-        "MINIO_UPDATE": "off",
-        "MINIO_BROWSER": "off",
-    }
-    command = [require("minio", "S3", "MinIO's server"), "server", "--address", f"127.0.0.1:{port}", folder / "data"]
-    with serving(command, port, folder, env):
-        yield port
+    require("minio", "S3", "MinIO's server")
+    return servers.minio(folder)
 
 
-@contextlib.contextmanager
 def ministack(folder):
-    port = free_port()
-    # Without the last three it opens more listeners and reaches for Docker.
-    env = {
-        "BIND_HOST": "127.0.0.1",
-        "GATEWAY_PORT": str(port),
-        "SFTP_ENABLED": "0",
-        "IOT_MTLS_ENABLED": "0",
-        "DOCKER_HOST": f"unix://{folder}/none.sock",
-    }
-    with serving([require("ministack", "SQS", "ministack")], port, folder, env):
-        yield port
+    require("ministack", "SQS", "ministack")
+    return servers.ministack(folder)
 
 
 def on_node(program):

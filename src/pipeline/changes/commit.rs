@@ -11,9 +11,12 @@ use crate::decode::change::Folded;
 use crate::pipeline::flush::halt;
 use crate::pipeline::lane::{Lane, Role};
 use crate::pipeline::redrive::FENCE;
+use crate::pipeline::tables::PARALLEL_TABLES;
 use crate::record::{Head, Identity, MessageId, Positions, Standing};
 use crate::source::Delivery;
-use crate::table::{Allowance, Definition, DeletionVectors, Keys, Outcome, Proposal, Split, Stale, Suspects, Writer};
+use crate::table::{
+    Allowance, Definition, DeletionVectors, Keys, Limits, Outcome, Proposal, Split, Stale, Suspects, Writer,
+};
 
 /// What a commit records besides its changes.
 #[derive(Default)]
@@ -122,12 +125,19 @@ impl Lane {
         Ok(definition)
     }
 
+    /// Its part of the writers' memory, since tables are committed side by side.
+    fn writer_limits(&self, shared: &Shared) -> Limits {
+        let (all, tables) =
+            (self.config.memory.writer(self.config.flush), shared.collected.routed.len().clamp(1, PARALLEL_TABLES));
+        Limits { arrow_bytes: all.arrow_bytes / tables, held_bytes: all.held_bytes / tables, ..all }
+    }
+
     /// The commit with its new rows, its messages and its dead letters, all uploaded.
     async fn propose(&self, folded: &Folded, cover: &Cover, shared: &Shared<'_>) -> Result<Proposal> {
         let definition = self.definition(folded)?;
         let mut proposal = self.table.propose(definition.clone(), &self.config.name);
         let store = if folded.keying.key.is_empty() { self.table.store() } else { self.keys.store() };
-        let mut writer = Writer::new(store.clone(), definition.clone(), self.config.memory.writer(self.config.flush));
+        let mut writer = Writer::new(store.clone(), definition.clone(), self.writer_limits(shared));
         for rows in &folded.upsert.rows {
             writer.push(Split::new(rows.clone(), &definition)?).await?;
         }
@@ -149,7 +159,7 @@ impl Lane {
     /// `None` once it is committed.
     async fn commit(&mut self, prepared: &mut Prepared, cover: &Cover, shared: &Shared<'_>) -> Result<Option<Stale>> {
         let Prepared { folded, keys, standings, timeline, floors, read, .. } = prepared;
-        let (key, limits) = (&folded.keying.key.clone(), self.config.memory.writer(self.config.flush));
+        let (key, limits) = (&folded.keying.key.clone(), self.writer_limits(shared));
         let mut base = self.propose(folded, cover, shared).await?;
         loop {
             let mut proposal = base.clone();

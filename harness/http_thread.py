@@ -1,4 +1,4 @@
-"""An HTTP server on 127.0.0.1 that runs in a thread of the benchmark for the length of a `with` block."""
+"""An HTTP server on 127.0.0.1 that runs in a thread for the length of a `with` block."""
 
 import sys
 import threading
@@ -21,7 +21,8 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in fields.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body)
+        if self.command != "HEAD":
+            self.wfile.write(body)
 
 
 class Server(ThreadingHTTPServer):
@@ -39,6 +40,6 @@ class Server(ThreadingHTTPServer):
         self.server_close()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        """Clients are killed once they have been measured."""
+        """Clients are killed on purpose."""
         if not isinstance(sys.exception(), ConnectionError):
             super().handle_error(request, client_address)

@@ -1,0 +1,1 @@
+"""Local servers that the tests, the benchmarks and the demo share."""
