@@ -159,3 +159,9 @@ def test_a_name_or_a_partition_value_past_its_limit_costs_only_its_record(alluvi
     alluvium.land(records, table, "--partition-by", "p", *keyed)
     assert ids(table) == [1]
     assert [letter["error"].split("longer than ")[1][:4] for letter in letters(table)] == ["4096", "1024", "1024"]
+
+
+def test_a_record_that_is_large_for_the_memory_lands_with_a_warning(alluvium, table):
+    records = numbered(0, 2, text="x" * 2**21)
+    assert alluvium.land(records, table, "--memory", "128MiB")["log"].count("160MiB") == 1
+    assert alluvium.land(records, table)["log"] == "" and ids(table) == [0, 0, 1, 1]

@@ -70,9 +70,25 @@ impl Memory {
         self.percent(100)
     }
 
+    /// How many times its length a record takes on its way to Parquet, with those that are read ahead.
+    const RECORD_COPIES: usize = 32;
+
+    pub fn largest_record(self) -> usize {
+        self.spare() / Self::RECORD_COPIES
+    }
+
+    pub fn for_record(length: usize) -> Self {
+        Self((Self::FIXED + length * Self::RECORD_COPIES + 1).next_multiple_of(32 << 20))
+    }
+
     /// For messages that are kept until their commit because they cannot be read again.
     pub fn kept_input(self) -> usize {
         self.percent(18)
+    }
+
+    /// How many positions a commit may move. Each is held in several forms on its way to the log.
+    pub fn positions(self) -> usize {
+        self.spare() / 4096
     }
 
     /// For what a queue has given and the pipeline has not yet taken.

@@ -8,7 +8,7 @@ use anyhow::Result;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::config::{Cadence, Config, FlushPolicy};
+use super::config::{Cadence, Config, FlushPolicy, Memory};
 use super::opener::{Opener, Tools};
 use crate::meter::Meter;
 use crate::record::{Batch, Message, MessageId, Positions, World};
@@ -28,6 +28,9 @@ pub struct Intake {
     /// Ends a flush before the policy would, for one whose messages need much memory later.
     pub most_messages: usize,
     kept_limit: usize,
+    most_positions: usize,
+    /// A larger one is warned of.
+    largest_record: usize,
     stop: CancellationToken,
     is_stopping: bool,
     /// Read from the source and not yet handed out.
@@ -60,6 +63,7 @@ struct Handed {
     is_partial: bool,
     is_full: bool,
     messages: usize,
+    positions: usize,
     bytes: usize,
 }
 
@@ -82,6 +86,8 @@ impl Intake {
             policy: config.flush,
             most_messages: usize::MAX,
             kept_limit: config.memory.kept_input(),
+            largest_record: config.memory.largest_record(),
+            most_positions: config.memory.positions(),
             stop,
             is_stopping: false,
             backlog: VecDeque::new(),
@@ -102,7 +108,9 @@ impl Intake {
         let room =
             self.policy.messages.unwrap_or(usize::MAX).min(self.most_messages).saturating_sub(self.flush.messages);
         let can_seek = self.source.delivery() == Delivery::Seekable;
-        if room == 0 || (!can_seek && self.flush.bytes >= self.kept_limit) {
+        let is_full =
+            if can_seek { self.flush.positions >= self.most_positions } else { self.flush.bytes >= self.kept_limit };
+        if room == 0 || is_full {
             self.fill();
         }
         if room == 0 || self.flush.is_full {
@@ -114,8 +122,10 @@ impl Intake {
         };
         batch.split_after(most.min(room)).into_iter().for_each(|rest| self.backlog.push_front(rest));
         self.hold(&batch);
+        self.warn_of_large_record(&batch);
         self.deadline = self.deadline.or_else(|| Instant::now().checked_add(self.policy.interval));
         self.flush.messages += batch.messages.len();
+        self.flush.positions += batch.positions.len();
         self.flush.bytes +=
             batch.payload_size() + batch.messages.len() * (size_of::<Message>() + batch.origin.overhead());
         self.flush.is_partial |= can_seek && self.flush.bytes > KEPT_OF_SEEKABLE;
@@ -125,6 +135,21 @@ impl Intake {
             self.flush.batches.push(batch.clone())
         }
         Some(batch)
+    }
+
+    /// One record cannot be cut, so it is landed whatever it takes.
+    fn warn_of_large_record(&mut self, batch: &Batch) {
+        let lengths = batch.messages.iter().map(|message| (message.end - message.start) as usize);
+        if batch.data.len() > self.largest_record
+            && let Some(length) = lengths.max().filter(|length| *length > self.largest_record)
+        {
+            self.largest_record = usize::MAX;
+            tracing::warn!(
+                "a message of {} MiB may take more than --memory allows; give each pipeline {} for such messages",
+                length.div_ceil(1 << 20),
+                Memory::for_record(length)
+            );
+        }
     }
 
     fn hold(&self, batch: &Batch) {

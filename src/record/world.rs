@@ -65,6 +65,7 @@ enum Mode {
     Simulated {
         epoch: tokio::time::Instant,
         without: Option<Safeguard>,
+        has_delays: bool,
     },
 }
 
@@ -80,7 +81,16 @@ impl World {
 
     #[cfg(any(test, feature = "fuzz"))]
     pub fn simulated(seed: u64, without: Option<Safeguard>) -> Self {
-        Self::new(Mode::Simulated { epoch: tokio::time::Instant::now(), without }, seed)
+        Self::new(Mode::Simulated { epoch: tokio::time::Instant::now(), without, has_delays: false }, seed)
+    }
+
+    /// Some results of CPU work come late, so that jobs overtake each other and timers fire in between.
+    #[cfg(test)]
+    pub fn with_delays(mut self) -> Self {
+        if let Mode::Simulated { has_delays, .. } = &mut self.mode {
+            *has_delays = true;
+        }
+        self
     }
 
     /// Always true outside a simulation.
@@ -133,12 +143,26 @@ impl World {
                 drop(sender.send(work()));
             }
         };
-        match &self.mode {
-            Mode::Real(workers) => workers.spawn_fifo(job),
+        let ready_at: Option<tokio::time::Instant> = match &self.mode {
+            Mode::Real(workers) => {
+                workers.spawn_fifo(job);
+                None
+            }
             #[cfg(any(test, feature = "fuzz"))]
-            Mode::Simulated { .. } => job(),
+            Mode::Simulated { has_delays, .. } => {
+                job();
+                has_delays
+                    .then(|| self.random() % 128)
+                    .and_then(|number| number.checked_sub(96))
+                    .map(|millis| tokio::time::Instant::now() + Duration::from_millis(millis))
+            }
+        };
+        async move {
+            if let Some(time) = ready_at {
+                tokio::time::sleep_until(time).await;
+            }
+            receiver.await.context("a worker thread stopped")?
         }
-        async move { receiver.await.context("a worker thread stopped")? }
     }
 }
 

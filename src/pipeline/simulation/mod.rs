@@ -101,7 +101,7 @@ fn run_without(
     let simulate = async {
         let cloud = Cloud {
             objects: Arc::default(),
-            world: World::simulated(seed, safeguard),
+            world: World::simulated(seed, safeguard).with_delays(),
             written: Arc::default(),
             trace: Arc::default(),
         };

@@ -16,6 +16,8 @@ const SAMPLE: usize = 2048;
 const KEYED_PAGE_BYTES: usize = 32 << 10;
 
 pub fn choose(schema: &SchemaDescriptor, sample: &RecordBatch, keying: &Keying) -> WriterProperties {
+    // A page ends only between batches.
+    let rows_in = |bytes: usize| (bytes * sample.num_rows() / sample.get_array_memory_size().max(1)).max(1);
     let mut properties = WriterProperties::builder()
         .set_created_by(format!(
             "{} (Alluvium {})",
@@ -26,10 +28,10 @@ pub fn choose(schema: &SchemaDescriptor, sample: &RecordBatch, keying: &Keying) 
         .set_compression(Compression::ZSTD(ZstdLevel::default()))
         // Not for pages: `footer` corrects only the bounds of chunks.
         .set_statistics_enabled(EnabledStatistics::Chunk)
-        .set_write_batch_size(8192);
+        .set_write_batch_size(rows_in(4 << 20).min(8192));
     if !keying.key.is_empty() {
         properties = properties
-            .set_write_batch_size(64)
+            .set_write_batch_size(rows_in(8 * KEYED_PAGE_BYTES).min(64))
             .set_data_page_size_limit(KEYED_PAGE_BYTES)
             .set_dictionary_page_size_limit(2 * KEYED_PAGE_BYTES);
     }

@@ -4,6 +4,8 @@ mod displaced;
 mod needs;
 mod order;
 mod partial;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 
