@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness.servers import SEALED
 
-from .program import lines, wait_until
+from .program import ROOT, lines, wait_until
 from .servers import require
 
 
@@ -35,7 +35,7 @@ def capture(folder, connector):
         **connector,
     }
     java = Path(require("java", "live", "Java 17")).resolve()
-    env = {"PATH": os.environ["PATH"], "JAVA_HOME": str(java.parents[1]), "PYTHONPATH": str(Path(__file__).parents[1])}
+    env = {"PATH": os.environ["PATH"], "JAVA_HOME": str(java.parents[1]), "PYTHONPATH": f"{ROOT}:{ROOT}/tests"}
     command = [sys.executable, "-m", __name__, json.dumps(properties)]
     with (folder / "debezium.log").open("wb") as out:
         process = subprocess.Popen(command, env=env | SEALED, cwd=folder, stdout=out, stderr=out)
