@@ -14,12 +14,17 @@ use crate::record::{Style, fold_name};
 /// What a delete's `before` holds outside the replica identity.
 const DUMMIES: [&[u8]; 5] = [b"0", b"0.0", b"\"\"", b"false", b"\"1970-01-01T00:00:00Z\""];
 
+fn is_in_key(field: &str, key: &[String]) -> bool {
+    key.iter().any(|name| name == field || fold_name(name) == fold_name(field))
+}
+
 /// Whether a `before` may be of a table whose replica identity is its key.
 pub fn has_only_key(before: &[u8], key: &[String]) -> bool {
     const EMPTY: [&[u8]; 5] = [b"null", b"[]", b"{}", b"\"{}\"", b"\"AA==\""];
-    let is_key = |field: &str| key.iter().any(|name| fold_name(name) == fold_name(field));
     let fields = members(before).unwrap_or_default();
-    fields.iter().all(|field| DUMMIES.contains(&field.value) || EMPTY.contains(&field.value) || is_key(&field.name))
+    fields
+        .iter()
+        .all(|field| DUMMIES.contains(&field.value) || EMPTY.contains(&field.value) || is_in_key(&field.name, key))
 }
 
 /// The database sends an update, and no delete, when a key that is not its own changes.
@@ -149,8 +154,8 @@ fn read_row(
         change.key_fields.as_ref().map(|(fields, shape)| values(fields, [change.shape.as_deref(), shape.as_deref()]));
     let in_message = in_message.and_then(Result::ok);
     let is_document = *names == [mongo::ID];
-    let is_named = |field: &str| names.iter().any(|name| name == field || fold_name(name) == fold_name(field));
-    if let Some(extra) = in_message.iter().flat_map(|fields| &fields.members).find(|field| !is_named(&field.name))
+    if let Some(extra) =
+        in_message.iter().flat_map(|fields| &fields.members).find(|field| !is_in_key(&field.name, names))
         && options.key.is_empty()
         && !is_document
     {

@@ -199,6 +199,11 @@ impl Steps {
 }
 
 impl Action {
+    /// The columns that its row lacks.
+    pub(super) fn missing(&self) -> &[String] {
+        if let Self::Complete(_, missing, _) = self { missing } else { &[] }
+    }
+
     pub fn row(&self) -> Option<&Bytes> {
         match self {
             Self::Put(row) | Self::Complete(row, ..) => Some(row),

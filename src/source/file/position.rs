@@ -83,10 +83,9 @@ impl FileKey {
 
     /// The files that the pipeline has ever had a position for.
     pub fn all(pipeline: &str, positions: &Positions) -> impl Iterator<Item = Self> {
-        positions.keys().filter_map(move |id| match id {
-            AppId::Source(own, SourceId::File(file, FileField::Offset)) if **own == *pipeline => {
-                Some(Self { pipeline: own.clone(), file: file.clone() })
-            }
+        let name = Arc::<str>::from(pipeline);
+        positions.keys().filter_map(move |id| match id.of_pipeline(&name)? {
+            SourceId::File(file, FileField::Offset) => Some(Self { pipeline: name.clone(), file: file.clone() }),
             _ => None,
         })
     }

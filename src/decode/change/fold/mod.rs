@@ -218,7 +218,7 @@ impl Folding<'_> {
         if let Some(sent) = action.row() {
             self.check_nulls(change, key, sent).inspect_err(|_| self.states[key].incomplete.push(index))?;
         }
-        let stored = if let Action::Complete(_, missing, _) = action { &missing[..] } else { &[] };
+        let stored = action.missing();
         // A row that stops matching --where leaves the table.
         let row = change.shaped(row, stored, &self.steps.table.options)?;
         self.set_one_of_two(index, key, rank, row.map_or(Row::Absent, |row| Row::Made(index, row)));

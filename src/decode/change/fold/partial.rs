@@ -18,8 +18,7 @@ const ANY: &str = "";
 /// The markers that say where a row with this rank got the values that a change has, or lacks.
 pub fn markers_for(action: &Action, key: KeyHash, row: Rank) -> Vec<KeyHash> {
     let sent = action.row().and_then(|row| members(row).ok()).unwrap_or_default();
-    let missing = if let Action::Complete(_, missing, _) = action { &missing[..] } else { &[] };
-    let columns = sent.iter().map(|member| &*member.name).chain(missing.iter().map(String::as_str));
+    let columns = sent.iter().map(|member| &*member.name).chain(action.missing().iter().map(String::as_str));
     columns
         .filter(|_| row.position.is_some())
         .chain([ANY])
@@ -70,8 +69,7 @@ impl Folding<'_> {
             _ if owed.is_empty() && row.position.is_some() && rank.position.is_some() => return Ok(false),
             (Action::Put(late) | Action::Complete(late, ..), Some(stored)) if !owed.is_empty() => {
                 let mended = toast::complete(&toast::without(&stored, &owed)?, &owed, late)?;
-                let missing = if let Action::Complete(_, missing, _) = action { &missing[..] } else { &[] };
-                change.shaped(mended, &[&others[..], missing].concat(), &self.steps.table.options)?
+                change.shaped(mended, &[&others[..], action.missing()].concat(), &self.steps.table.options)?
             }
             _ => {
                 return Err("a later change that lacks its large values has overtaken it, and left them out of date; \
