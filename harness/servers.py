@@ -1,9 +1,11 @@
 """Starts servers and other long-running processes, sealed off from any real account, and stops them."""
 
 import contextlib
+import fcntl
 import os
 import socket
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -23,6 +25,7 @@ SEALED = {
 }
 START_SECONDS = 120
 BUCKET = "lake"
+UNASSIGNED_PORTS = range(20_000, 32_000)
 
 
 def url(port: int) -> str:
@@ -40,9 +43,22 @@ def client(service: str, port: int) -> Any:
 
 
 def free_port() -> int:
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return int(listener.getsockname()[1])
+    """A port that stays free until the caller's server binds it.
+
+    The system hands out higher ports to any socket at any time. A lock keeps parallel runs from choosing the same one.
+    """
+    locks = Path(tempfile.gettempdir()) / f"alluvium-ports-{os.getuid()}"
+    locks.mkdir(exist_ok=True)
+    for port in UNASSIGNED_PORTS:
+        lock = os.open(locks / str(port), os.O_CREAT | os.O_RDWR)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with socket.socket() as listener:
+                listener.bind(("127.0.0.1", port))
+            return port
+        except OSError:
+            os.close(lock)
+    raise RuntimeError("no port is free")
 
 
 def accepts(port: int) -> bool:

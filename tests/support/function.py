@@ -30,7 +30,8 @@ class Function:
         env = program.environment({name: str(value) for name, value in variables.items()})
         with self.log.open("wb") as out:
             self.process = subprocess.Popen(command, env=env, cwd=program.folder, stdout=out, stderr=out)
-        wait_until(lambda: accepts(self.port), "the Lambda emulator")
+        wait_until(lambda: accepts(self.port) or self.process.poll() is not None, "the Lambda emulator")
+        assert self.process.poll() is None, self.log.read_text()
 
     def invoke(self, event):
         url = f"http://127.0.0.1:{self.port}/2015-03-31/functions/function/invocations"
