@@ -2,22 +2,27 @@
 //!
 //! The crate exists for its programs. Everything but their entry points is private.
 //!
-//! The stages (`source`, `decode`, `lookup`, `table`) import only `record` and `meter`. `pipeline` joins
-//! them, and `cli` and `lambda` turn a user's words into its configuration.
+//! Messages go from a `source` through `format`, and if they have keys through `merge`, to the `sink`.
+//! `pipeline` joins the stages. See docs/architecture.md.
 
 mod cli;
-mod decode;
+mod delta;
+mod format;
 #[cfg(any(test, feature = "fuzz"))]
 #[doc(hidden)]
 #[path = "../fuzz/targets/mod.rs"]
 pub mod fuzz;
+mod json;
 mod lambda;
 mod lookup;
+mod merge;
 mod meter;
+mod model;
 mod pipeline;
-mod record;
+mod runtime;
+mod schema;
+mod sink;
 mod source;
-mod table;
 
 pub use cli::main as cli_main;
 pub use lambda::main as lambda_main;

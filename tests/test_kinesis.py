@@ -405,7 +405,9 @@ def test_with_s3_stalled_fetch_lag_stays_near_zero_while_commit_lag_grows(alluvi
     kinesis.once(
         lambda request: request.kind == "GetRecords", lambda: refusal("ProvisionedThroughputExceededException")
     )
-    worker = alluvium.start("ingest", stream, remote, "--metrics", f"127.0.0.1:{port}", *PROMPTLY)
+    # One flush is stalled, the next is read ahead, and the third waits in the buffer.
+    options = ["--metrics", f"127.0.0.1:{port}", "--flush-messages", "10"]
+    worker = alluvium.start("ingest", stream, remote, *options, *PROMPTLY)
     while_running([worker], lambda: count(remote) == 10)
     get("/healthz")
     s3.fault = lambda request: (flowing.wait(), None)[1]

@@ -19,7 +19,7 @@ pub fn run(input: &[u8]) {
             let source = Files::new(
                 file.path().into(),
                 "default".to_owned(),
-                job.config.decode.format,
+                job.config.table.decode.format,
                 store.world.clone(),
                 Arc::default(),
             );

@@ -11,12 +11,14 @@ use object_store::memory::InMemory;
 use tokio_util::sync::CancellationToken;
 
 use crate::cli::Ingest;
+use crate::delta::{Store, Table};
 use crate::meter::{Counts, Meter};
-use crate::pipeline::{Address, Config, Intent, Pipeline, Schedule, Tables};
-use crate::record::{Timestamp, World};
+use crate::model::Timestamp;
+use crate::pipeline::{Config, Intent, Pipeline};
+use crate::runtime::World;
+use crate::sink::{Address, Schedule};
 use crate::source::Source;
 use crate::source::kinesis::{Record, Sequence, Trigger};
-use crate::table::{Store, Table};
 
 /// Parts an input into messages.
 pub const BETWEEN_MESSAGES: &[u8] = b"\n~~\n";
@@ -30,14 +32,21 @@ impl Job {
     /// From the words that follow `alluvium ingest -`, with `|` between them.
     pub fn new(words: &str) -> Self {
         let ingest = parse_ingest(["-"].into_iter().chain(words.split('|'))).unwrap();
-        Self { config: Config { upkeep: Schedule::OFF, ..ingest.config() }, address: ingest.table }
+        let mut config = ingest.config();
+        config.table.upkeep = Schedule::OFF;
+        Self { config, address: ingest.table }
     }
 
     pub async fn run(&self, store: &Store, source: impl Source + 'static, intent: Intent) -> Result<Counts> {
-        let (tables, meter) =
-            (Tables::open(&self.address, store.clone(), None, self.config.clone()).await?, Arc::<Meter>::default());
-        let mut pipeline =
-            Pipeline::new(tables, Box::new(source), Default::default(), meter.clone(), CancellationToken::new())?;
+        let (tables, meter) = (self.config.open(&self.address, store.clone(), None).await?, Arc::<Meter>::default());
+        let mut pipeline = Pipeline::new(
+            self.config.clone(),
+            tables,
+            Box::new(source),
+            Default::default(),
+            meter.clone(),
+            CancellationToken::new(),
+        )?;
         pipeline.run(intent).await.map(|()| meter.summary(0.0).counts)
     }
 }

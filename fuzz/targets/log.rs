@@ -6,9 +6,9 @@
 use std::sync::LazyLock;
 
 use super::harness::{Job, count_rows, files_under, for_jobs, stream, with_store};
+use crate::delta::{Effort, Packing, Retention, Table};
+use crate::model::Timestamp;
 use crate::pipeline::Intent;
-use crate::record::Timestamp;
-use crate::table::{Effort, Packing, Retention, Table};
 
 struct Stored {
     files: Vec<(String, Vec<u8>)>,
@@ -44,7 +44,7 @@ pub fn run(input: &[u8]) {
         }
         let Ok(mut table) = Table::open_to_write(store.clone()).await else { return };
         drop(count_rows(&store).await);
-        drop(table.survey(&["default"], Timestamp(0)).await);
+        drop(table.statistics(&["default"], Timestamp(0)).await);
         let messages = [r#"{"id":1,"new":1}"#, r#"{"op":"d","before":{"id":2}}"#, "junk"];
         drop(job.run(&store, stream(messages), Intent::Land).await);
         drop(table.optimize(Packing { file_bytes: 1 << 20, effort: Effort::Purge, memory: 16 << 20 }).await);

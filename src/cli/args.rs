@@ -11,9 +11,8 @@ use super::options::{PipelineOptions, UpkeepOptions};
 use super::report::quoted;
 use super::source::{Address, SourceOptions};
 use super::{exit_for, plan, run, status, upkeep, values};
-use crate::pipeline;
-use crate::record::Timestamp;
-use crate::table::Location;
+use crate::delta::Location;
+use crate::model::Timestamp;
 
 /// Lands streams in Delta Lake tables: exactly once, with no cluster.
 #[derive(Parser)]
@@ -86,7 +85,7 @@ pub struct Ingest {
 
     /// A folder or s3://bucket/prefix, created if absent. With {topic}, {db}, {schema} or {table}
     /// in it, many tables
-    pub table: pipeline::Address,
+    pub table: crate::sink::Address,
 
     /// Test the settings, the source, the table and the permissions, and write no data
     #[arg(long)]
@@ -131,7 +130,7 @@ pub struct Show {
 #[derive(Args)]
 pub struct Redrive {
     /// The table that the dead letters were meant for, as `ingest` was given it
-    pub table: pipeline::Address,
+    pub table: crate::sink::Address,
 
     /// Only letters from this time on: 2026-01-31T08:00:00Z, or 2h for two hours ago
     #[arg(long, value_name = "TIME", value_parser = values::time)]

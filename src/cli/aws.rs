@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use crate::table::Aws;
+use crate::delta::Aws;
 
 pub async fn load() -> Aws {
     let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {

@@ -1,6 +1,6 @@
 //! `--schema` and `--partition-by`, in Spark's spelling.
 
-use crate::record::{Column, Derivation, Partition, TimePart, Type, column_name, fold_name};
+use crate::model::{Column, Derivation, Partition, TimePart, Type, column_name, fold_name};
 
 const MAX_NESTING: usize = 20;
 

@@ -10,7 +10,8 @@ use super::session::Session;
 use super::signals::stop_on_signal;
 use super::{exit_on, metrics, print, progress};
 use crate::meter::Summary;
-use crate::pipeline::{Config, Intent, Pipeline, Tables};
+use crate::pipeline::{Config, Intent, Pipeline};
+use crate::sink::Tables;
 
 impl Ingest {
     /// Options that cannot be used together, if any were.
@@ -19,17 +20,16 @@ impl Ingest {
     }
 
     pub fn config(&self) -> Config {
-        Config {
-            upkeep: self.upkeep.schedule(),
-            ..self.pipeline.config(self.source.is_stream().then_some(&self.stream))
-        }
+        let mut config = self.pipeline.config(self.source.is_stream().then_some(&self.stream));
+        config.table.upkeep = self.upkeep.schedule();
+        config
     }
 
     pub async fn open(&self, mut config: Config, session: &Session, stop: CancellationToken) -> Result<Pipeline> {
         let source = self.stream.open(&self.source, &self.table, &mut config, session).await?;
-        let tables = session.open(&self.table, &self.pipeline, config).await?;
+        let tables = session.open(&self.table, &self.pipeline, &config).await?;
         self.stream.check_beginning(&self.source, &tables).await?;
-        session.pipeline(tables, source, &self.pipeline, stop).await
+        session.pipeline(config, tables, source, &self.pipeline, stop).await
     }
 }
 
@@ -38,7 +38,8 @@ pub async fn run(arguments: Ingest) -> Result<()> {
     let (session, config) = (Session::new(arguments.pipeline.prices.clone())?, arguments.config());
     let report = Report::create(arguments.report.as_deref())?;
     if let Some(address) = &arguments.metrics {
-        metrics::serve(address, vec![(config.name.clone(), session.meter.clone())], session.world.clone()).await?;
+        metrics::serve(address, vec![(config.table.name.clone(), session.meter.clone())], session.world.clone())
+            .await?;
     }
     let mut pipeline = arguments.open(config, &session, stop_on_signal()?).await?;
     if arguments.check {

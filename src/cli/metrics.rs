@@ -15,7 +15,7 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
 
 use crate::meter::{self, Meter};
-use crate::record::World;
+use crate::runtime::World;
 
 /// A client that hangs holds nothing for longer.
 const CONNECTION_TIME: Duration = Duration::from_secs(10);

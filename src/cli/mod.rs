@@ -36,6 +36,7 @@ pub use self::redact::redact;
 pub use self::report::details;
 pub use self::session::Session;
 pub use self::source::SourceOptions;
+
 #[cfg(any(test, feature = "fuzz"))]
 pub use self::{args::Ingest, run::parse as parse_pipelines};
 

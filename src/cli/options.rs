@@ -9,12 +9,13 @@ use clap::builder::NonEmptyStringValueParser;
 
 use super::values::{choice, duration, flush_size, memory, prices};
 use super::{SourceOptions, ddl};
-use crate::decode::change::Decimals;
-use crate::decode::{self, Cdc, DropList, Envelope, Expression, OnBadRecord, Rules, SchemaChanges, Transform};
+use crate::delta::Location;
+use crate::format::{self, Cdc, Decimals, DropList, Envelope, Expression, OnBadRecord, Pattern, Rules, Transform};
 use crate::meter::Prices;
-use crate::pipeline::{Address, Cadence, Config, FlushPolicy, Memory, Pattern, Period, Schedule, Selection};
-use crate::record::{Column, Format, OnDataLoss, Partition, TimeUnit, column_name, fold_name};
-use crate::table::{DeletionVectors, KeySettings, Location};
+use crate::model::{Column, Format, OnDataLoss, Partition, TimeUnit, column_name, fold_name};
+use crate::pipeline::{Cadence, Config, FlushPolicy, Memory, Selection};
+use crate::schema::SchemaChanges;
+use crate::sink::{Address, DeletionVectors, KeySettings, Period, Schedule, TableOptions};
 
 // An alias hides the `Vec` from clap, which would take it for an option that repeats.
 type Columns = Vec<Column>;
@@ -224,7 +225,7 @@ impl PipelineOptions {
 
     /// `stream` is for a queue or a stream.
     pub fn config(&self, stream: Option<&SourceOptions>) -> Config {
-        let decode = decode::Options {
+        let decode = format::Options {
             format: self.format,
             envelope: self.envelope,
             schema: self.schema.clone().unwrap_or_default(),
@@ -237,26 +238,31 @@ impl PipelineOptions {
             decimals: self.decimals,
             has_own_key: false,
             is_forced: false,
+            schemas: Arc::default(),
             rules: Rules { filter: self.filter.clone(), transforms: self.transform.clone() },
             key: self.key.iter().map(|name| column_name(name)).collect(),
         };
         let patterns = |texts: &[String]| texts.iter().map(|text| Pattern::new(text.trim())).collect();
         Config {
-            name: self.name.clone(),
-            decode: Arc::new(decode),
-            schema_changes: self.schema_changes,
-            partition_by: self.partition_by.clone().unwrap_or_default(),
-            keys: KeySettings {
-                deletion_vectors: self.deletion_vectors,
-                delete_retention: self.delete_retention,
-                is_visiting: false,
+            table: TableOptions {
+                name: self.name.clone(),
+                decode: Arc::new(decode),
+                schema_changes: self.schema_changes,
+                partition_by: self.partition_by.clone().unwrap_or_default(),
+                keys: KeySettings {
+                    deletion_vectors: self.deletion_vectors,
+                    delete_retention: self.delete_retention,
+                    is_visiting: false,
+                    on_data_loss: self.on_data_loss,
+                },
+                upkeep: Schedule::OFF,
+                max_bad_share: stream.map(|stream| stream.max_bad_share),
                 on_data_loss: self.on_data_loss,
             },
-            upkeep: Schedule::OFF,
             selection: Selection {
                 include: patterns(&self.include),
                 exclude: patterns(&self.exclude),
-                settings: Vec::new(),
+                options: Vec::new(),
             },
             flush: FlushPolicy {
                 interval: self.flush_interval,
@@ -265,8 +271,6 @@ impl PipelineOptions {
                 cadence: Cadence::Continuous,
             },
             memory: self.memory,
-            max_bad_share: stream.map(|stream| stream.max_bad_share),
-            on_data_loss: self.on_data_loss,
         }
     }
 }

@@ -4,24 +4,24 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
-use super::args;
 use super::logging::printable;
 use super::report::{Report, count, details};
 use super::session::Session;
 use super::signals::stop_on_signal;
-use super::{exit_on, print, progress};
-use crate::pipeline::{Intent, Redrive};
-use crate::record::Timestamp;
-use crate::table::DeadLetters;
+use super::{args, exit_on, print, progress};
+use crate::model::Timestamp;
+use crate::pipeline::Intent;
+use crate::sink::DeadLetters;
+use crate::source::Redrive;
 
 pub async fn run(mut arguments: args::Redrive) -> Result<()> {
     exit_on(arguments.pipeline.conflict(&arguments.table));
     let (session, report) =
         (Session::new(arguments.pipeline.prices.clone())?, Report::create(arguments.report.as_deref())?);
     let mut config = arguments.pipeline.config(None);
-    config.keys.is_visiting = true;
-    Arc::make_mut(&mut config.decode).is_forced = arguments.force;
-    let mut tables = session.open(&arguments.table, &arguments.pipeline, config.clone()).await?;
+    config.table.keys.is_visiting = true;
+    Arc::make_mut(&mut config.table.decode).is_forced = arguments.force;
+    let mut tables = session.open(&arguments.table, &arguments.pipeline, &config).await?;
     // Many tables that are fed by a queue or a pipe may have no root.
     ensure!(
         tables.root().version().is_some() || !arguments.table.discover(tables.place()).await?.is_empty(),
@@ -30,12 +30,12 @@ pub async fn run(mut arguments: args::Redrive) -> Result<()> {
     );
     if let (None, Some(place)) = (&arguments.pipeline.dead_letters, DeadLetters::place_of(tables.root())) {
         arguments.pipeline.dead_letters = Some(place);
-        tables = session.open(&arguments.table, &arguments.pipeline, config).await?;
+        tables = session.open(&arguments.table, &arguments.pipeline, &config).await?;
     }
     tables.adopt_keying();
     let times = arguments.since.unwrap_or(Timestamp(i64::MIN))..=arguments.until.unwrap_or(Timestamp(i64::MAX));
     let source = Box::new(Redrive::new(&tables, times));
-    let mut pipeline = session.pipeline(tables, source, &arguments.pipeline, stop_on_signal()?).await?;
+    let mut pipeline = session.pipeline(config, tables, source, &arguments.pipeline, stop_on_signal()?).await?;
     let intent = match (arguments.dry_run, arguments.discard) {
         (true, _) => Intent::Rehearse,
         (_, true) => Intent::Discard,

@@ -10,12 +10,13 @@ use tokio_util::sync::CancellationToken;
 use super::aws;
 use super::options::PipelineOptions;
 use super::report::Report;
+use crate::delta::{Aws, Location, Storage, Store};
 use crate::lookup::{self, Registry};
 use crate::meter::{Meter, Prices, Summary};
-use crate::pipeline::{Address, Config, Lookups, Pipeline, Tables};
-use crate::record::World;
+use crate::pipeline::{Config, Lookups, Pipeline};
+use crate::runtime::World;
+use crate::sink::{Address, Tables};
 use crate::source::Source;
-use crate::table::{Aws, Location, Storage, Store};
 
 pub struct Session {
     pub world: World,
@@ -64,14 +65,15 @@ impl Session {
         Ok((storage.open(table).await?, elsewhere))
     }
 
-    pub async fn open(&self, table: &Address, options: &PipelineOptions, config: Config) -> Result<Tables> {
+    pub async fn open(&self, table: &Address, options: &PipelineOptions, config: &Config) -> Result<Tables> {
         super::allocator::fit(config.memory);
         let (store, elsewhere) = self.stores(&table.location, options.dead_letters.as_ref()).await?;
-        Tables::open(table, store, elsewhere, config).await
+        config.open(table, store, elsewhere).await
     }
 
     pub async fn pipeline(
         &self,
+        config: Config,
         tables: Tables,
         source: Box<dyn Source>,
         options: &PipelineOptions,
@@ -86,7 +88,7 @@ impl Session {
             .as_ref()
             .map(|url| Registry::new(url, self.world.clone()).map(Arc::new))
             .transpose()?;
-        Pipeline::new(tables, source, Lookups { documents, registry }, self.meter.clone(), stop)
+        Pipeline::new(config, tables, source, Lookups { documents, registry }, self.meter.clone(), stop)
     }
 
     /// Writes `--report`, and gives what it says.

@@ -9,8 +9,9 @@ use super::args::Show;
 use super::logging::printable;
 use super::report::count;
 use super::{Session, print};
-use crate::record::{VARIANT, json};
-use crate::table::Table;
+use crate::delta::Table;
+use crate::json;
+use crate::model::VARIANT;
 
 const DEFAULT_ROWS: usize = 20;
 const CELL_CHARACTERS: usize = 120;

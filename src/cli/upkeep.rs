@@ -12,9 +12,10 @@ use super::print;
 use super::report::{Report, bill, count};
 use super::session::Session;
 use super::values::{duration, flush_size, memory, prices};
+use crate::delta::{Chore, Effort, Location, Packing, Retention, Table};
 use crate::meter::Prices;
-use crate::pipeline::{Address, Memory};
-use crate::table::{Chore, DeadLetters, Effort, Location, Packing, Retention, Table};
+use crate::pipeline::Memory;
+use crate::sink::{Address, DeadLetters};
 
 #[derive(Args)]
 pub struct Common {

@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use crate::decode;
 use crate::meter::Prices;
+use crate::model::Timestamp;
 use crate::pipeline::Memory;
-use crate::record::Timestamp;
 
 /// One of a few words. The stages' own types stay free of clap this way.
 pub fn choice<T: Copy + Send + Sync + 'static>(
@@ -50,7 +49,8 @@ pub fn time(text: &str) -> Result<Timestamp, String> {
         let micros = i64::try_from(duration(text).ok()?.as_micros()).ok()?;
         Some(Timestamp(chrono::Utc::now().timestamp_micros().checked_sub(micros)?))
     };
-    decode::parse_time(text)
+    crate::schema::time::timestamp(text.as_bytes())
+        .map(Timestamp)
         .or_else(ago)
         .ok_or_else(|| "write a time such as 2026-01-31T08:00:00Z, or how long ago, such as 2h".to_owned())
 }

@@ -8,7 +8,7 @@ use base64::engine::general_purpose::STANDARD;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::record::Timestamp;
+use crate::model::Timestamp;
 use crate::source::kinesis::{self, Sequence};
 use crate::source::sqs::Received;
 

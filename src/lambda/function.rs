@@ -13,8 +13,8 @@ use super::event::{Messages, Trigger};
 use super::metrics;
 use super::settings::Settings;
 use crate::cli::{Session, details};
+use crate::model::MessageId;
 use crate::pipeline::{Intent, Pipeline};
-use crate::record::MessageId;
 use crate::source::Source;
 use crate::source::sqs::{self, AwsQueue, Ending, NoQueue, Queue, Sqs};
 
@@ -32,8 +32,7 @@ impl Function {
     pub async fn start(settings: Settings) -> Result<Self> {
         let session = Session::new(settings.options.pipeline.prices.clone())?;
         let options = &settings.options.pipeline;
-        let tables =
-            session.open(&settings.table, options, settings.config.clone()).await.context("DELTA_TABLE_URI")?;
+        let tables = session.open(&settings.table, options, &settings.config).await.context("DELTA_TABLE_URI")?;
         let queue: Arc<dyn Queue> = match &settings.buffer_more {
             Some((address, messages)) => {
                 match *messages {
@@ -61,7 +60,9 @@ impl Function {
             session.world.clone(),
             session.meter.clone(),
         );
-        let pipeline = session.pipeline(tables, Box::new(idle), options, CancellationToken::new()).await?;
+        let pipeline = session
+            .pipeline(settings.config.clone(), tables, Box::new(idle), options, CancellationToken::new())
+            .await?;
         Ok(Self { settings, session, queue, pipeline })
     }
 
@@ -80,7 +81,7 @@ impl Function {
                 return outcome;
             }
             Trigger::Stream(records) => {
-                records.check_no_worker(self.pipeline.tables().root().positions(), &self.settings.config.name)?;
+                records.check_no_worker(self.pipeline.tables().root().positions(), &self.settings.config.table.name)?;
                 (records.ids().collect(), Box::new(records))
             }
         };

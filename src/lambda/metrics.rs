@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::meter::Summary;
-use crate::record::Timestamp;
+use crate::model::Timestamp;
 
 pub fn line(summary: &Summary, function: &str, now: Timestamp) -> Value {
     let counts = summary.counts;

@@ -8,8 +8,8 @@ use clap::parser::ValueSource;
 use clap::{FromArgMatches, Parser};
 
 use crate::cli::{LogFormat, PipelineOptions, SourceOptions, UpkeepOptions, command, variable};
-use crate::decode::Envelope;
-use crate::pipeline::{self, Cadence, Config, Memory};
+use crate::format::Envelope;
+use crate::pipeline::{Cadence, Config, Memory};
 use crate::source::sqs::Address;
 
 #[derive(Parser)]
@@ -28,7 +28,7 @@ pub struct Options {
 pub struct Settings {
     pub options: Options,
     pub config: Config,
-    pub table: pipeline::Address,
+    pub table: crate::sink::Address,
     /// The queue to take more messages from, and the most to take in an invocation.
     pub buffer_more: Option<(Address, usize)>,
 }
@@ -49,7 +49,7 @@ impl Settings {
             Some(_) => options.pipeline.envelope = Some(Envelope::RecordsInSns),
         }
         let mut config = options.pipeline.config(Some(&options.source));
-        (config.flush.cadence, config.upkeep) = (Cadence::Once, options.upkeep.schedule());
+        (config.flush.cadence, config.table.upkeep) = (Cadence::Once, options.upkeep.schedule());
         if !is_set("flush_interval") {
             config.flush.interval = Duration::MAX;
         }

@@ -13,7 +13,7 @@ use async_trait::async_trait;
 use serde_json::Value;
 
 pub use self::registry::Registry;
-use crate::record::World;
+use crate::runtime::World;
 
 #[async_trait]
 pub trait Documents: Send + Sync {

@@ -7,13 +7,13 @@ use anyhow::{Result, anyhow, bail};
 use async_trait::async_trait;
 use bson::{Bson, Document, doc};
 use futures::TryStreamExt;
-use mongodb::Client;
-use mongodb::error::{Error, ErrorKind};
-use mongodb::options::{ClientOptions, ReadPreference};
 use serde_json::Value;
 
 use super::Documents;
-use crate::record::{Backoff, World};
+use crate::runtime::{Backoff, World};
+use mongodb::Client;
+use mongodb::error::{Error, ErrorKind};
+use mongodb::options::{ClientOptions, ReadPreference};
 
 const IDS_A_QUERY: usize = 500;
 /// BadValue, Unauthorized, AuthenticationFailed and InvalidNamespace. Trying again cures none of them.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
-use crate::record::MAX_DEPTH;
+use crate::model::MAX_DEPTH;
 
 /// `others` are the referenced schemas by their full names.
 pub fn write_out(schema: &mut Value, others: &mut HashMap<String, Value>) {

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use url::Url;
 
 use super::references;
-use crate::record::{Backoff, World};
+use crate::runtime::{Backoff, World};
 
 pub struct Registry {
     client: Client,

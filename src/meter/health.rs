@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::record::Timestamp;
+use crate::model::Timestamp;
 
 /// What a source has not handed on yet.
 #[derive(Clone, Copy, Debug, Default)]

@@ -11,11 +11,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use self::prometheus::render;
+use crate::model::Timestamp;
 pub use health::{Backlog, Health};
 pub use prices::{Extras, Prices};
 pub use summary::{Counts, Summary};
-
-use crate::record::Timestamp;
 
 /// Request counts by service and kind.
 pub type Requests = BTreeMap<&'static str, BTreeMap<&'static str, u64>>;

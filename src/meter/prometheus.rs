@@ -3,11 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::Meter;
+use crate::model::Timestamp;
 use prometheus::TextEncoder;
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
-
-use super::Meter;
-use crate::record::Timestamp;
 
 /// A name that ends in `_total` is a counter's, and any other a gauge's.
 const METRICS: [(&str, &str); 20] = [

@@ -1,28 +1,24 @@
-//! A pipeline's settings, and how its memory is shared out.
+//! A pipeline's settings.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Schedule, Selection};
-use crate::decode::{self, SchemaChanges};
-use crate::record::{OnDataLoss, Partition};
-use crate::table::{KeySettings, Limits};
+use super::selection::Selection;
+use crate::delta::Store;
+use crate::sink::{Address, Budgets, TableOptions, Tables};
 
 #[derive(Clone, Debug)]
 pub struct Config {
-    pub name: String,
-    pub decode: Arc<decode::Options>,
-    /// `None` leaves it to the table: ours grow, and other engines' do not.
-    pub schema_changes: Option<SchemaChanges>,
-    pub partition_by: Vec<Partition>,
-    pub keys: KeySettings,
-    pub upkeep: Schedule,
+    pub table: TableOptions,
     pub selection: Selection,
     pub flush: FlushPolicy,
     pub memory: Memory,
-    /// The share of a flush that may be dead letters or rescued, from 0 to 1.
-    pub max_bad_share: Option<f64>,
-    pub on_data_loss: OnDataLoss,
+}
+
+impl Config {
+    /// `store` is that of the address's location.
+    pub async fn open(&self, address: &Address, store: Store, dead_letters: Option<Store>) -> anyhow::Result<Tables> {
+        Tables::open(address, store, dead_letters, self.table.clone(), Budgets::new(self.memory.spare())).await
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -42,8 +38,7 @@ pub enum Cadence {
     Once,
 }
 
-/// The bound on the whole process, in bytes. No pipeline fills every share at once: a flush ends as
-/// soon as any one of kept input, dead letters and Parquet has filled its own.
+/// The bound on the whole process, in bytes. What is not fixed is a pipeline's budget.
 #[derive(Clone, Copy, Debug)]
 pub struct Memory(pub usize);
 
@@ -81,7 +76,7 @@ impl Memory {
         Self((Self::FIXED + length * Self::RECORD_COPIES + 1).next_multiple_of(32 << 20))
     }
 
-    /// For messages that are kept until their commit because they cannot be read again.
+    /// For one flush's messages, if they are kept until their commit because they cannot be read again.
     pub fn kept_input(self) -> usize {
         self.percent(18)
     }
@@ -94,42 +89,6 @@ impl Memory {
     /// For what a queue has given and the pipeline has not yet taken.
     pub fn received(self) -> usize {
         self.percent(6)
-    }
-
-    pub fn message_ids(self) -> usize {
-        self.percent(5)
-    }
-
-    /// For a compaction beside the pipeline.
-    pub fn upkeep(self) -> usize {
-        self.percent(14)
-    }
-
-    pub fn log_entries(self) -> usize {
-        self.percent(4)
-    }
-
-    /// A pipeline of changes has this and the next in place of the shares for input and writing.
-    pub fn key_index(self) -> usize {
-        self.percent(54)
-    }
-
-    /// For a flush's changes as they are read. They take as much again on their way to Parquet.
-    pub fn changes(self) -> usize {
-        self.percent(9)
-    }
-
-    pub fn dead_letters(self) -> usize {
-        self.percent(6)
-    }
-
-    /// For batches that are being decoded.
-    pub fn decoding(self) -> usize {
-        self.percent(4)
-    }
-
-    pub fn writer(self, flush: FlushPolicy) -> Limits {
-        Limits { arrow_bytes: self.percent(20), held_bytes: self.percent(31), parquet_bytes: flush.parquet_bytes }
     }
 }
 

@@ -1,4 +1,6 @@
-//! Hands out one flush's batches, says when the flush is due, and can hand them out again.
+//! Hands out a flush's batches, says when the flush is due, and can hand them out again.
+//!
+//! A flush that is due is *sealed*, and the next one opens while it lands. If it must be redone, the two become one again.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -10,9 +12,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::config::{Cadence, Config, FlushPolicy, Memory};
 use super::opener::{Opener, Tools};
+use crate::format::avro;
 use crate::meter::Meter;
-use crate::record::{Batch, Message, MessageId, Positions, World};
-use crate::source::{Delivery, Event, Source};
+use crate::model::{Batch, MessageId, Positions, Timestamp};
+use crate::runtime::World;
+use crate::source::{Event, Rereading, Source};
 
 /// A source that can seek is asked to only when more than this must be read again.
 const KEPT_OF_SEEKABLE: usize = 8 << 20;
@@ -41,21 +45,32 @@ pub struct Intake {
     /// When a flush is due even if it is empty, so that the pipeline can see to other things.
     pub wake_at: Option<Instant>,
     flush: Handed,
-    /// When the oldest message that is not in the table will have waited long enough.
-    deadline: Option<Instant>,
-    /// Nothing more is fetched for the open flush.
-    is_due: bool,
-    /// The open flush was full before it was handed back. Fetching more would only hold it up.
-    was_full: bool,
-    /// Messages that were taken out of the open flush because the table has them.
+    timing: Timing,
+    sealed: Option<(Handed, Timing)>,
+    /// The open flush ends after this many messages, before a bad one.
+    pub halt_after: Option<usize>,
+    /// Messages that were taken out of the oldest flush because the table has them.
     pub duplicates: Vec<MessageId>,
-    has_lingered: bool,
     has_ended: bool,
     /// Reported once everything that came before it has been committed.
     failure: Option<anyhow::Error>,
 }
 
-/// What the open flush has been handed.
+/// What decides a flush's end, however often it is handed out.
+#[derive(Clone, Copy, Default)]
+struct Timing {
+    /// When its oldest message will have waited long enough.
+    deadline: Option<Instant>,
+    /// Nothing more is fetched for it.
+    is_due: bool,
+    /// Nor for the next, until it is committed.
+    is_barrier: bool,
+    /// It was full before it was handed back. Fetching more would only hold it up.
+    was_full: bool,
+    has_lingered: bool,
+}
+
+/// What a flush has been handed.
 #[derive(Default)]
 struct Handed {
     batches: Vec<Batch>,
@@ -63,6 +78,9 @@ struct Handed {
     is_partial: bool,
     is_full: bool,
     messages: usize,
+    /// As users count them: a block of an Avro file is one message, and holds many.
+    records: usize,
+    oldest: Option<Timestamp>,
     positions: usize,
     bytes: usize,
 }
@@ -92,11 +110,10 @@ impl Intake {
             is_stopping: false,
             backlog: VecDeque::new(),
             flush: Handed::default(),
-            deadline: None,
-            is_due: false,
-            was_full: false,
+            timing: Timing::default(),
+            sealed: None,
+            halt_after: None,
             duplicates: Vec::new(),
-            has_lingered: false,
             has_ended: false,
             failure: None,
         }
@@ -105,9 +122,14 @@ impl Intake {
     /// The flush's next batch, of at most `most` messages, or `None` when the flush is due.
     /// Dropping the future loses nothing.
     pub async fn next(&mut self, most: usize) -> Option<Batch> {
-        let room =
-            self.policy.messages.unwrap_or(usize::MAX).min(self.most_messages).saturating_sub(self.flush.messages);
-        let can_seek = self.source.delivery() == Delivery::Seekable;
+        let records = self.policy.messages.unwrap_or(usize::MAX).saturating_sub(self.flush.records);
+        let room = self
+            .halt_after
+            .unwrap_or(usize::MAX)
+            .min(self.most_messages)
+            .saturating_sub(self.flush.messages)
+            .min(records);
+        let can_seek = self.source.rereading() == Rereading::Cheap;
         let is_full =
             if can_seek { self.flush.positions >= self.most_positions } else { self.flush.bytes >= self.kept_limit };
         if room == 0 || is_full {
@@ -120,14 +142,17 @@ impl Intake {
             Some(batch) => batch,
             None => self.fetch().await?,
         };
-        batch.split_after(most.min(room)).into_iter().for_each(|rest| self.backlog.push_front(rest));
+        let (most, mut sum) = (most.min(records), 0);
+        let blocks = avro::block_counts(&batch)
+            .map(|counts| counts.take_while(|count| (sum += count, sum <= most).1).count().max(1));
+        batch.split_after(blocks.unwrap_or(most).min(room)).into_iter().for_each(|rest| self.backlog.push_front(rest));
         self.hold(&batch);
         self.warn_of_large_record(&batch);
-        self.deadline = self.deadline.or_else(|| Instant::now().checked_add(self.policy.interval));
+        self.timing.deadline = self.timing.deadline.or_else(|| Instant::now().checked_add(self.policy.interval));
         self.flush.messages += batch.messages.len();
+        self.flush.records += avro::count_messages(&batch);
         self.flush.positions += batch.positions.len();
-        self.flush.bytes +=
-            batch.payload_size() + batch.messages.len() * (size_of::<Message>() + batch.origin.overhead());
+        self.flush.bytes += batch.memory();
         self.flush.is_partial |= can_seek && self.flush.bytes > KEPT_OF_SEEKABLE;
         if self.flush.is_partial {
             self.flush.batches.clear()
@@ -135,6 +160,16 @@ impl Intake {
             self.flush.batches.push(batch.clone())
         }
         Some(batch)
+    }
+
+    /// How many messages the open flush has been handed.
+    pub fn messages(&self) -> usize {
+        self.flush.messages
+    }
+
+    /// The memory of those that are kept to be handed out again.
+    pub fn kept_bytes(&self) -> usize {
+        if self.flush.is_partial { 0 } else { self.flush.bytes }
     }
 
     /// One record cannot be cut, so it is landed whatever it takes.
@@ -152,12 +187,12 @@ impl Intake {
         }
     }
 
-    fn hold(&self, batch: &Batch) {
-        let oldest = if self.source.delivery() == Delivery::Seekable {
-            batch.messages.first().map(|first| batch.origin.arrived(first))
-        } else {
-            batch.oldest()
+    fn hold(&mut self, batch: &Batch) {
+        let oldest = match self.source.rereading() {
+            Rereading::Cheap => batch.messages.first().map(|first| batch.provenance(first).arrived),
+            _ => batch.oldest(),
         };
+        self.flush.oldest = self.flush.oldest.into_iter().chain(oldest).min();
         self.meter.update(|health| {
             health.oldest_held = health.oldest_held.into_iter().chain(oldest).min();
             health.stalled_at.get_or_insert_with(|| self.world.now().after(self.policy.interval).after(STALL));
@@ -166,7 +201,7 @@ impl Intake {
 
     /// `None` if the table has all of it.
     fn uncovered(&self, mut batch: Batch) -> Option<Batch> {
-        if self.source.delivery() != Delivery::Stream {
+        if self.source.rereading() != Rereading::Costly {
             return Some(batch);
         }
         if batch.messages.is_empty() {
@@ -184,21 +219,25 @@ impl Intake {
         }
     }
 
-    /// Keeps a flush that is due open a little longer, once. False if nothing more could join it.
-    pub fn linger(&mut self, time: Duration) -> bool {
-        let can_linger = self.is_due && !self.flush.is_full && !self.has_ended && !self.has_lingered;
-        if can_linger {
-            (self.is_due, self.has_lingered, self.deadline) = (false, true, Some(Instant::now() + time));
-        }
-        can_linger
+    /// Whether more could join the flush, which is due, if it were kept open a little longer.
+    pub fn may_linger(&self) -> bool {
+        self.timing.is_due
+            && !self.flush.is_full
+            && !self.has_ended
+            && !self.timing.has_lingered
+            && self.halt_after.is_none()
+    }
+
+    pub fn linger(&mut self, time: Duration) {
+        self.timing = Timing { deadline: Some(Instant::now() + time), has_lingered: true, ..Timing::default() };
     }
 
     async fn fetch(&mut self) -> Option<Batch> {
-        while !self.has_ended && !self.is_due && !self.was_full {
-            let deadline = self
-                .deadline
-                .or(self.wake_at)
-                .filter(|_| self.policy.cadence == Cadence::Continuous || !self.is_stopping);
+        while !self.has_ended && !self.timing.is_due && !self.timing.was_full {
+            let deadline =
+                self.timing.deadline.or(self.wake_at).filter(|_| {
+                    self.sealed.is_none() && (self.policy.cadence == Cadence::Continuous || !self.is_stopping)
+                });
             tokio::select! {
                 biased;
                 () = self.stop.cancelled(), if !self.is_stopping => {
@@ -206,7 +245,7 @@ impl Intake {
                     self.source.stop();
                 }
                 () = tokio::time::sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => match self.policy.cadence {
-                    Cadence::Continuous => self.is_due = true,
+                    Cadence::Continuous => self.timing.is_due = true,
                     Cadence::Once => self.stop.cancel(),
                 },
                 event = self.opener.next(&mut *self.source) => match event {
@@ -215,8 +254,8 @@ impl Intake {
                             return Some(batch);
                         }
                     }
-                    Ok(Event::Realign) => (self.is_due, self.wants_realigning) = (true, true),
-                    Ok(Event::Flush) => self.is_due = true,
+                    Ok(Event::Realign) => (self.timing.is_due, self.timing.is_barrier, self.wants_realigning) = (true, true, true),
+                    Ok(Event::Flush) => (self.timing.is_due, self.timing.is_barrier) = (true, true),
                     Ok(Event::End) => self.has_ended = true,
                     Err(error) => (self.has_ended, self.failure) = (true, Some(error)),
                 }
@@ -229,7 +268,7 @@ impl Intake {
     pub fn exclude(&mut self, ids: Vec<MessageId>) {
         for Batch { messages, origin, .. } in &mut self.flush.batches {
             messages.retain(|message| {
-                origin.identity(message).is_none_or(|identity| ids.binary_search(&identity.id).is_err())
+                origin.receipt(message).is_none_or(|receipt| ids.binary_search(&receipt.id()).is_err())
             });
         }
         self.duplicates.extend(ids);
@@ -237,7 +276,8 @@ impl Intake {
     }
 
     fn unread(&mut self) {
-        self.was_full |= self.flush.is_full || self.policy.messages.is_some_and(|limit| self.flush.messages >= limit);
+        self.timing.was_full |=
+            self.flush.is_full || self.policy.messages.is_some_and(|limit| self.flush.records >= limit);
         for batch in std::mem::take(&mut self.flush).batches.into_iter().rev() {
             self.backlog.push_front(batch);
         }
@@ -258,10 +298,10 @@ impl Intake {
         if self.source.starts_over(positions) {
             self.backlog.clear();
             self.opener.clear();
-            (self.deadline, self.is_due, self.has_ended, self.failure, self.was_full) =
-                (None, false, false, None, false);
+            self.timing = Timing { has_lingered: self.timing.has_lingered, ..Timing::default() };
+            (self.has_ended, self.failure) = (false, None);
         }
-        if self.source.delivery() == Delivery::Stream {
+        if self.source.rereading() == Rereading::Costly {
             self.resumed_from.clone_from(positions);
             self.backlog =
                 std::mem::take(&mut self.backlog).into_iter().filter_map(|batch| self.uncovered(batch)).collect();
@@ -274,16 +314,43 @@ impl Intake {
         self.backlog.is_empty() && std::mem::take(&mut self.wants_realigning)
     }
 
-    /// The open flush is in the table. False if nothing more will come.
-    pub fn advance(&mut self) -> Result<bool> {
+    /// Closes the open flush, and opens the next. True if that may be read before this one has landed.
+    pub fn seal(&mut self) -> bool {
+        let (timing, has_rest) = (self.timing, !self.backlog.is_empty());
         // What is left over was due already, if the flush was.
-        self.is_due &= !self.backlog.is_empty();
-        (self.flush, self.deadline, self.was_full, self.has_lingered) = (Handed::default(), None, false, false);
-        self.meter.update(|health| (health.oldest_held, health.stalled_at) = (None, None));
+        self.timing = Timing {
+            is_due: timing.is_due && has_rest,
+            is_barrier: timing.is_barrier && has_rest,
+            ..Timing::default()
+        };
+        self.sealed = Some((std::mem::take(&mut self.flush), timing));
+        let is_last = (self.has_ended && !has_rest) || self.stop.is_cancelled() || self.policy.cadence == Cadence::Once;
+        !is_last && !timing.is_barrier && self.source.reads_ahead()
+    }
+
+    /// The sealed flush has not landed, and is the open one again. What was read ahead comes after it.
+    pub fn unseal(&mut self) {
+        let Some((flush, timing)) = self.sealed.take() else { return };
+        let (ahead, is_barrier) =
+            (std::mem::replace(&mut self.flush, flush), timing.is_barrier || self.timing.is_barrier);
+        self.timing = Timing { is_due: timing.is_due || is_barrier, is_barrier, ..timing };
+        self.flush.is_partial |= ahead.is_partial;
+        ahead.batches.into_iter().rev().for_each(|batch| self.backlog.push_front(batch));
+    }
+
+    /// The sealed flush is in the tables.
+    pub fn release(&mut self) {
+        self.sealed = None;
+        let stalled_at = self.timing.deadline.map(|_| self.world.now().after(self.policy.interval).after(STALL));
+        self.meter.update(|health| (health.oldest_held, health.stalled_at) = (self.flush.oldest, stalled_at));
+    }
+
+    /// For when no flush is open. False if nothing more will come.
+    pub fn has_more(&mut self) -> Result<bool> {
         // With small flushes, what is left of a batch could hold up a stop for minutes, and it can be read again.
         if self.stop.is_cancelled()
             && self.policy.cadence == Cadence::Continuous
-            && matches!(self.source.delivery(), Delivery::Seekable | Delivery::Stream)
+            && self.source.rereading() != Rereading::Impossible
             && !self.backlog.is_empty()
         {
             self.backlog.clear();

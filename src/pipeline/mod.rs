@@ -1,47 +1,43 @@
-//! Joins the stages: gather a flush, commit it, and only then tell the source.
+//! Joins the stages: gather a flush, land it, and only then tell the source.
 //!
-//! Rows that are appended to one table stream through `append`. A key, a path that feeds many
-//! tables, or a choice of tables takes a flush through `changes`. Either way, a flush that the root
-//! refuses as stale is gathered again from what the table now says, so one path serves every conflict.
+//! The next flush is gathered while one lands. A flush that cannot land as it is, because another writer came
+//! between or for any other [`Redo`], is gathered again along with what was read ahead.
 
 mod append;
-mod changes;
 mod config;
-mod flush;
+mod events;
+mod gather;
 mod intake;
-mod lane;
 mod opener;
-mod redrive;
-mod route;
 mod selection;
 #[cfg(test)]
 mod simulation;
-mod tables;
-mod upkeep;
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use self::changes::Collector;
+use self::append::Appender;
 pub use self::config::{Cadence, Config, FlushPolicy, Memory};
-use self::flush::Flush;
+use self::events::{Router, Shares};
+use self::gather::{Content, Gatherer, Open};
 use self::intake::Intake;
 use self::opener::Tools;
-pub use self::redrive::Redrive;
-pub use self::route::Address;
-pub use self::selection::{Pattern, Selection};
-pub use self::tables::Tables;
-use self::upkeep::Upkeep;
-pub use self::upkeep::{FILE_BYTES, Period, Schedule};
+pub use self::selection::Selection;
+use crate::delta::Definition;
 use crate::lookup::{Documents, Registry};
 use crate::meter::Meter;
-use crate::record::{MessageId, OnDataLoss, World};
-use crate::source::{Delivery, Source};
-use crate::table::{self, Outcome, Proposal, Stale, Suspects};
+use crate::model::{DeadLetter, MessageId, Progress};
+use crate::schema::Target;
+use crate::sink::{Flush, Landing, Outcome, Redo, Share, Tables, Tally, Upkeep};
+use crate::source::Source;
+
+/// How long a key change's create waits for its delete, which may be in another partition.
+const LINGER: Duration = Duration::from_secs(2);
 
 /// What is done with the source's messages.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -61,61 +57,51 @@ pub struct Lookups {
 }
 
 pub struct Pipeline {
+    config: Config,
     tools: Tools,
-    config: Arc<Config>,
+    gatherer: Gatherer,
     tables: Tables,
-    intake: Intake,
-    collector: Collector,
     upkeep: Upkeep,
     stop: CancellationToken,
     documents: Option<Arc<dyn Documents>>,
     meter: Arc<Meter>,
-    world: World,
     /// The messages that must be stored for an invocation to succeed, and are not yet.
     owed: HashSet<MessageId>,
-    /// The most messages to decode at a time. Lowered when they prove too large as Arrow, and raised by each commit.
-    batch_messages: usize,
+    /// The bad record that ends the run once the flush before it has landed.
+    halted: Option<DeadLetter>,
 }
 
 impl Pipeline {
-    /// Cancelling `stop` makes the pipeline commit what it has and end.
+    /// The tables' options hold over those in `config`. Cancelling `stop` makes the pipeline commit what it has and end.
     pub fn new(
+        config: Config,
         mut tables: Tables,
         source: Box<dyn Source>,
         lookups: Lookups,
         meter: Arc<Meter>,
         stop: CancellationToken,
     ) -> Result<Self> {
-        tables.root.target()?;
-        tables.root.announce_upkeep();
-        tables.warn_of_trino();
-        let (config, world) = (tables.config().clone(), tables.root().store().world.clone());
-        let tools = Tools {
-            world: world.clone(),
-            options: config.decode.clone(),
-            registry: lookups.registry,
-            schemas: Arc::default(),
-        };
-        Ok(Self {
+        tables.introduce()?;
+        let (options, world) = (tables.options().decode.clone(), tables.root().world().clone());
+        let needs_events = options.is_keyed() || tables.template().is_some() || config.selection.is_narrowing();
+        let tools = Tools { world: world.clone(), options: options.clone(), registry: lookups.registry };
+        let gatherer = Gatherer {
             intake: Intake::new(source, &config, stop.clone(), meter.clone(), tools.clone()),
-            tools,
-            collector: Collector::new(&config.decode),
-            upkeep: Upkeep::new(meter.clone()),
-            stop,
-            documents: lookups.documents,
+            router: needs_events.then(|| Router::new(options, config.selection.clone(), tables.template().cloned())),
+            budgets: tables.budgets().clone(),
+            meter: meter.clone(),
             world,
-            config,
-            tables,
-            meter,
-            owed: HashSet::new(),
+            parquet_bytes: config.flush.parquet_bytes,
             batch_messages: usize::MAX,
-        })
+        };
+        let (upkeep, documents) = (Upkeep::new(meter.clone()), lookups.documents);
+        Ok(Self { config, tools, gatherer, tables, upkeep, stop, documents, meter, owed: HashSet::new(), halted: None })
     }
 
     /// Drops the source for another, which starts with the `owed` messages. Keeps what is known of the tables.
     pub fn read_from(&mut self, source: Box<dyn Source>, owed: HashSet<MessageId>, stop: CancellationToken) {
-        (self.intake, self.owed) =
-            (Intake::new(source, &self.config, stop, self.meter.clone(), self.tools.clone()), owed);
+        self.gatherer.intake = Intake::new(source, &self.config, stop, self.meter.clone(), self.tools.clone());
+        (self.owed, self.halted) = (owed, None);
     }
 
     /// Whether all of the owed messages are in the table or its dead letters.
@@ -129,19 +115,12 @@ impl Pipeline {
 
     /// Tests the source and the stores, and says what it found. No data is written.
     pub async fn check(&mut self) -> Result<Vec<String>> {
-        let (root, letters) = (&self.tables.root.table, self.tables.letters.get_mut());
-        let source = self.intake.source.check(root.positions()).await?;
+        let source = self.gatherer.intake.source.check(self.tables.root().positions()).await?;
         if let Some(registry) = &self.tools.registry {
             registry.check().await?;
         }
-        letters.check().await?;
-        if self.config.on_data_loss == OnDataLoss::Fail {
-            letters.check_whole(root).await?;
-        }
-        table::probe(root.store()).await?;
-        if letters.is_elsewhere() {
-            table::probe(letters.store()).await?;
-        }
+        self.tables.check().await?;
+        let root = self.tables.root();
         let state = root.version().map_or("will be created".to_owned(), |version| format!("is at version {version}"));
         let lookup = self.documents.as_ref().map(|_| "lookup: MongoDB answers".to_owned());
         Ok([format!("source: {source}"), format!("table: {} {state}, and can be written", root.name())]
@@ -152,19 +131,18 @@ impl Pipeline {
 
     /// Takes messages until the source ends.
     pub async fn run(&mut self, intent: Intent) -> Result<()> {
+        let _buffer = self.tables.budgets().whole.permit(self.gatherer.intake.source.buffer_bytes());
         let outcome = self.take_all(intent).await;
         // Even after a failure, what was committed is acknowledged.
-        let outcome = outcome.and(self.intake.source.close().await);
+        let outcome = outcome.and(self.gatherer.intake.source.close().await);
         if outcome.is_ok() {
             self.attend_to_upkeep();
             tokio::select! {
-                biased;
-                () = self.stop.cancelled() => {}
-                () = self.upkeep.finish(&self.tables) => {}
+            biased;
+            () = self.stop.cancelled() => {}
+            () = self.upkeep.finish(&self.tables) => {}
             }
-            for lane in self.tables.lanes() {
-                lane.table.finish_checkpoint().await;
-            }
+            self.tables.finish_checkpoints().await;
         }
         self.upkeep.abandon();
         outcome
@@ -173,11 +151,7 @@ impl Pipeline {
     /// Does the upkeep that is due, on every table that there is, until told to stop.
     pub async fn keep_up(&mut self, stop: impl Future<Output = ()>) -> Result<()> {
         let work = async {
-            self.tables.discover(&*self.intake.source).await?;
-            for lane in self.tables.lanes() {
-                lane.table.refresh().await?;
-            }
-            self.tables.publish().await?;
+            self.tables.discover(&self.gatherer.intake.source.position_check()).await?;
             self.upkeep = Upkeep::new(self.meter.clone());
             let failures = self.meter.health().upkeep_failures;
             self.upkeep.attend(&self.tables);
@@ -196,120 +170,163 @@ impl Pipeline {
     fn attend_to_upkeep(&mut self) {
         if self.config.flush.cadence == Cadence::Continuous {
             let next = self.upkeep.attend(&self.tables);
-            self.intake.wake_at = next.and_then(|next| Instant::now().checked_add(next.since(self.world.now())));
+            self.gatherer.intake.wake_at =
+                next.and_then(|next| Instant::now().checked_add(next.since(self.tools.world.now())));
         }
     }
 
     async fn take_all(&mut self, intent: Intent) -> Result<()> {
         self.restart().await?;
+        let mut ahead = None;
         loop {
             self.attend_to_upkeep();
-            let flush = match intent {
-                Intent::Discard => self.discard().await?,
-                _ if self.config.decode.is_keyed()
-                    || self.tables.routes.is_some()
-                    || self.config.selection.is_narrowing() =>
-                {
-                    self.land_changes(intent).await?
+            let flush = self.gather(ahead.take(), intent).await?;
+            let (outcome, next) = self.land(flush, intent).await?;
+            match outcome {
+                Outcome::Redo(redo) => {
+                    drop(next);
+                    self.redo(redo).await?;
                 }
-                _ => self.land_rows(intent).await?,
-            };
-            if let Some(flush) = flush
-                && !self.close(flush).await?
-            {
-                return Ok(());
+                Outcome::Landed { tally, progress, fitting } => {
+                    let most = &mut self.gatherer.intake.most_messages;
+                    *most = fitting.clamp(*most, most.saturating_mul(2));
+                    self.acknowledge(tally, progress).await?;
+                    ahead = next.transpose()?;
+                    if ahead.is_none() && !self.goes_on().await? {
+                        return Ok(());
+                    }
+                }
             }
         }
     }
 
-    async fn discard(&mut self) -> Result<Option<Flush>> {
-        let mut flush = Flush::default();
-        while let Some(batch) = self.intake.next(usize::MAX).await {
-            flush.cover(batch);
+    /// Opens a flush for the root as it is with the definition `basis`. An earlier attempt may have grown a `target`.
+    fn open(&self, basis: Option<&Arc<Definition>>, target: Option<Target>, intent: Intent) -> Result<Open> {
+        if self.gatherer.router.is_some() && intent != Intent::Discard {
+            return Ok(self.gatherer.open(Content::Events(Shares::default(), 0, 0)));
         }
-        let root = self.tables.root();
-        self.commit(flush, root.propose(root.as_it_is(&[])?, &self.config.name)).await
+        let target = target.map_or_else(|| self.tables.target(basis), Ok)?;
+        let mut appender = Appender::new(&self.tables, basis.cloned(), target, self.config.flush.parquet_bytes)?;
+        if intent == Intent::Discard {
+            appender.rows.definition = Definition::or_blank(basis, &[], &self.tools.world)?;
+            return Ok(self.gatherer.open(Content::Discarded(Box::new(appender.rows))));
+        }
+        Ok(self.gatherer.open(Content::Rows(Box::new(appender))))
+    }
+
+    /// Completes the flush that has been read ahead, or a new one.
+    async fn gather(&mut self, ahead: Option<Open>, intent: Intent) -> Result<Flush> {
+        let mut flush = ahead.map_or_else(|| self.open(self.tables.root().definition(), None, intent), Ok)?;
+        while !self.gatherer.complete(&mut flush).await? {
+            let (basis, target) = match flush.into_content() {
+                Content::Rows(appender) => (appender.rows.basis, Some(appender.target)),
+                _ => (self.tables.root().definition().cloned(), None),
+            };
+            self.gatherer.intake.replay(self.tables.resume_from()).await?;
+            flush = self.open(basis.as_ref(), target, intent)?;
+        }
+        self.halted = flush.halted.take().or(self.halted.take());
+        Ok(flush.into_flush())
+    }
+
+    /// Also gives what was read of the next flush meanwhile. A failure to read it must wait for this one's acknowledgement.
+    async fn land(&mut self, flush: Flush, intent: Intent) -> Result<(Outcome, Option<Result<Open>>)> {
+        let intake = &mut self.gatherer.intake;
+        let (check, parts, may_linger) =
+            (intake.source.position_check(), intake.messages().min(intake.most_messages), intake.may_linger());
+        let reads_ahead = intake.seal() && intent == Intent::Land && self.halted.is_none() && flush.messages > 0;
+        let basis = if let Share::Rows(rows) = &flush.root { Some(&rows.definition) } else { None };
+        let next = reads_ahead.then(|| self.open(basis, None, intent));
+
+        let landing = Landing {
+            check: &check,
+            documents: self.documents.as_deref(),
+            meter: &self.meter,
+            parquet_bytes: self.config.flush.parquet_bytes,
+            parts,
+            may_linger,
+            is_rehearsal: intent == Intent::Rehearse,
+        };
+        let landed = CancellationToken::new();
+        let land = async {
+            let outcome = self.tables.land(flush, landing).await;
+            landed.cancel();
+            outcome
+        };
+        let read_ahead = async {
+            let mut next = next?;
+            if let Ok(flush) = &mut next
+                && let Err(error) = self.gatherer.read_ahead(flush, &landed).await
+            {
+                next = Err(error);
+            }
+            Some(next)
+        };
+        let (outcome, next) = tokio::join!(biased; land, read_ahead);
+        Ok((outcome?, next))
+    }
+
+    async fn redo(&mut self, redo: Redo) -> Result<()> {
+        let intake = &mut self.gatherer.intake;
+        intake.unseal();
+        (intake.halt_after, self.halted) = (None, None);
+        match redo {
+            Redo::Restart => return self.restart().await,
+            Redo::Exclude(ids) => {
+                intake.exclude(ids);
+                return Ok(());
+            }
+            _ => intake.replay(self.tables.resume_from()).await?,
+        }
+        match redo {
+            Redo::Cut(messages) => intake.most_messages = messages,
+            Redo::Halt(messages, letter) => (intake.halt_after, self.halted) = (Some(messages), Some(*letter)),
+            Redo::Linger => intake.linger(LINGER),
+            _ => {}
+        }
+        Ok(())
     }
 
     /// Takes up from what the tables say.
     async fn restart(&mut self) -> Result<()> {
-        self.tables.align(&*self.intake.source).await?;
-        self.intake.restart(&self.tables.root.seen).await
+        self.tables.align(&self.gatherer.intake.source.position_check()).await?;
+        self.gatherer.intake.restart(self.tables.resume_from()).await
     }
 
-    async fn recover(&mut self, stale: Stale) -> Result<()> {
-        match stale {
-            Stale::Positions => self.restart().await,
-            Stale::Layout | Stale::Files | Stale::Duplicates => self.intake.replay(&self.tables.root.seen).await,
-        }
-    }
-
-    fn suspects(&self, flush: &Flush) -> Option<Suspects> {
-        (self.intake.source.delivery() == Delivery::Queue).then(|| Suspects::new(&flush.identities)).flatten()
-    }
-
-    /// Takes a queue's messages that the root has out of the flush. True if there were any.
-    async fn exclude_landed(&mut self, flush: &Flush) -> Result<bool> {
-        let Some(suspects) = self.suspects(flush) else { return Ok(false) };
-        let duplicates = self.tables.root.table.already_landed(&suspects).await?;
-        let has_duplicates = !duplicates.is_empty();
-        if has_duplicates {
-            self.intake.exclude(duplicates);
-        }
-        Ok(has_duplicates)
-    }
-
-    /// Commits to the root. `None` if the flush was stale, and is to be gathered again.
-    async fn commit(&mut self, mut flush: Flush, mut proposal: Proposal) -> Result<Option<Flush>> {
-        if flush.is_empty() {
-            return Ok(Some(flush));
-        }
-        let (root, letters) = (&mut self.tables.root, self.tables.letters.get_mut());
-        let consumed = if self.intake.source.delivery() == Delivery::Letters { flush.sorted_ids() } else { Vec::new() };
-        letters.decide(&mut proposal, &root.table, &flush.letters, &consumed).await?;
-        proposal.move_positions(&flush.positions, &root.seen);
-        if let Outcome::Stale(stale) = root.table.commit(&proposal).await? {
-            return self.recover(stale).await.map(|()| None);
-        }
-        flush.counts.commits = 1;
-        root.report(&self.meter, flush.counts.rows, None);
-        root.seen.append(&mut flush.positions);
-        if !flush.letters.is_empty() || !consumed.is_empty() {
-            letters.publish(&root.table).await?;
-        }
-        Ok(Some(flush))
-    }
-
-    /// Acknowledges and reports a flush that is done with. False if it was the last.
-    async fn close(&mut self, mut flush: Flush) -> Result<bool> {
-        let mut ids = std::mem::take(&mut self.intake.duplicates);
-        flush.counts.duplicates += ids.len() as u64;
-        flush.counts.messages += ids.len() as u64;
-        if flush.counts.duplicates > 0 {
+    /// Tells the source and the user of a flush that has landed.
+    async fn acknowledge(&mut self, mut tally: Tally, progress: Progress) -> Result<()> {
+        let intake = &mut self.gatherer.intake;
+        let mut ids = std::mem::take(&mut intake.duplicates);
+        tally.counts.duplicates += ids.len() as u64;
+        tally.counts.messages += ids.len() as u64;
+        if tally.counts.duplicates > 0 {
             // Their writer may have died before it published its dead letters.
             self.tables.publish().await?;
         }
-        ids.extend(flush.identities.iter().map(|identity| identity.id));
+        ids.extend(progress.messages.iter().map(|identity| identity.id));
         if !self.owed.is_empty() {
             ids.iter().for_each(|id| _ = self.owed.remove(id));
         }
-        self.intake.source.committed(ids, self.tables.root().positions());
-        self.meter.landed(flush.counts);
-
-        flush.log_letters(self.tables.dead_letters().name());
-        self.tables.root.warn_of_ignored(flush.ignored);
-        self.tables.warn_of_trino();
-        if flush.counts.commits > 0 {
+        intake.source.committed(ids, self.tables.root().positions());
+        intake.release();
+        self.meter.landed(tally.counts);
+        tally.log_letters(self.tables.dead_letters().name());
+        if tally.counts.commits > 0 {
             self.meter.update(|health| health.is_failing = false);
-            self.batch_messages = self.batch_messages.saturating_mul(2);
-            self.tables.root.table.checkpoint_if_due().await;
+            self.gatherer.batch_messages = self.gatherer.batch_messages.saturating_mul(2);
         }
-        if let Some(letter) = flush.halted {
-            return Err(flush::halt(&letter));
+        self.tables.tidy(tally.counts.commits > 0).await?;
+        if let Some(letter) = self.halted.take() {
+            bail!("{letter}; stopped before this record, as --on-bad-record fail asks");
         }
-        let goes_on = self.intake.advance()?;
-        if goes_on && self.intake.must_realign() {
-            self.tables.root.table.refresh().await?;
+        Ok(())
+    }
+
+    /// For when all that has been read has landed. False if nothing more will come.
+    async fn goes_on(&mut self) -> Result<bool> {
+        let goes_on = self.gatherer.intake.has_more()?;
+        if goes_on && self.gatherer.intake.must_realign() {
+            self.tables.refresh_root().await?;
             self.restart().await?;
         }
         Ok(goes_on)

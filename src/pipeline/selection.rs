@@ -1,18 +1,18 @@
 //! Which of a stream's tables are wanted, and the settings that some of them have to themselves.
 
+use std::sync::Arc;
+
 use anyhow::{Result, bail};
 
-use super::Config;
-use crate::decode::Naming;
-pub use crate::decode::Pattern;
-use crate::decode::change::Route;
+use crate::format::{Naming, Pattern, Route};
+use crate::sink::TableOptions;
 
 #[derive(Clone, Debug, Default)]
 pub struct Selection {
     pub include: Vec<Pattern>,
     pub exclude: Vec<Pattern>,
     /// The first that matches holds.
-    pub settings: Vec<(Pattern, Config)>,
+    pub options: Vec<(Pattern, Arc<TableOptions>)>,
 }
 
 impl Selection {
@@ -54,7 +54,7 @@ impl Selection {
         !self.include.is_empty() || !self.exclude.is_empty()
     }
 
-    pub fn settings_of(&self, route: &Route) -> Option<&Config> {
-        self.settings.iter().find(|(pattern, _)| pattern.matches(route)).map(|(_, config)| config)
+    pub fn options_of(&self, route: &Route) -> Option<&Arc<TableOptions>> {
+        self.options.iter().find(|(pattern, _)| pattern.matches(route)).map(|(_, options)| options)
     }
 }

@@ -11,7 +11,7 @@ use aws_credential_types::provider::SharedCredentialsProvider;
 use aws_sdk_sqs::config::http::HttpResponse;
 use aws_sdk_sqs::error::{ProvideErrorMetadata, SdkError};
 
-use crate::record::{Backoff, World};
+use crate::runtime::{Backoff, World};
 
 /// A call that failed.
 #[derive(Debug)]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde_json::value::RawValue;
 
-use crate::record::Timestamp;
+use crate::model::Timestamp;
 
 #[derive(Clone, Debug, Default)]
 pub enum Beginning {

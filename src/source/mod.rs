@@ -8,19 +8,21 @@ pub mod file;
 pub mod kafka;
 mod kafka_address;
 pub mod kinesis;
+mod redrive;
 pub mod sqs;
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
 use async_trait::async_trait;
-use futures::future::BoxFuture;
 use tokio::time::Instant;
 
 pub use self::beginning::{Beginning, Landed};
 pub use self::kafka_address::KafkaAddress;
-use crate::record::{Batch, MessageId, OnDataLoss, Positions};
+pub use self::redrive::Redrive;
+use crate::model::{Batch, MessageId, OnDataLoss, Positions};
+use crate::sink::PositionCheck;
 
 const BETWEEN_WARNINGS: Duration = Duration::from_secs(30);
 
@@ -34,29 +36,36 @@ pub enum Event {
     End,
 }
 
-/// How a source's messages are told apart, and so how each lands only once.
+/// Whether a flush that fails can get its messages from the source again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Delivery {
-    /// By position. Anything can be read again cheaply.
-    Seekable,
-    /// By position. Reading again is dear, so messages are kept until their commit.
-    Stream,
-    /// Not at all. What was read exists nowhere else.
-    Once,
-    /// By ids, which the table remembers. A message may come again until it is acknowledged.
-    Queue,
-    /// By the ids of dead letters, which the commit consumes.
-    Letters,
+pub enum Rereading {
+    Cheap,
+    /// Messages are kept until their commit, and those that the table's positions cover are passed over.
+    Costly,
+    /// Messages are kept until their commit.
+    Impossible,
 }
 
 #[async_trait]
 pub trait Source: Send {
-    fn delivery(&self) -> Delivery;
+    fn rereading(&self) -> Rereading {
+        Rereading::Impossible
+    }
+
+    /// Whether the next flush may be read while one is being committed.
+    fn reads_ahead(&self) -> bool {
+        true
+    }
+
+    /// The memory that it needs for what it has fetched and not yet given.
+    fn buffer_bytes(&self) -> usize {
+        0
+    }
 
     /// Whether a seek to these positions makes void what has been given and not committed. If not,
     /// that is kept, less what the positions cover.
     fn starts_over(&self, _positions: &Positions) -> bool {
-        matches!(self.delivery(), Delivery::Seekable | Delivery::Letters)
+        self.rereading() == Rereading::Cheap
     }
 
     /// Whether storing `these` over `stored` would have messages read again.
@@ -67,10 +76,9 @@ pub trait Source: Send {
     /// Starts reading after the table's positions, or goes back to them.
     async fn seek(&mut self, positions: &Positions) -> Result<()>;
 
-    /// A path feeds many tables, and one of them may be ahead of the `root` that reading resumes
-    /// from. Gives those of its positions that can be trusted to tell which messages it has.
-    fn verify(&self, table: &Positions, _root: &Positions) -> BoxFuture<'static, Result<Positions>> {
-        Box::pin(std::future::ready(Ok(table.clone())))
+    /// A path feeds many tables, and one of them may be ahead of the root that reading resumes from.
+    fn position_check(&self) -> PositionCheck {
+        Arc::new(|table, _| Box::pin(std::future::ready(Ok(table.clone()))))
     }
 
     /// Dropping the future loses nothing.

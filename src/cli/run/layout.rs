@@ -7,8 +7,9 @@ use super::document::{Entry, Mistake, Value};
 use crate::cli::args::{Ingest, variable};
 use crate::cli::source::Address;
 use crate::cli::{LogFormat, values};
+use crate::format::Pattern;
 use crate::meter::Prices;
-use crate::pipeline::{Memory, Pattern};
+use crate::pipeline::Memory;
 
 const TOP_KEYS: [&str; 6] = ["memory", "metrics", "prices", "log-format", "defaults", "pipelines"];
 /// Options that are about the process, and so have no place in a pipeline.

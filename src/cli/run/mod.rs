@@ -20,7 +20,7 @@ use super::session::Session;
 use super::signals::stop_on_signal;
 use super::{LogFormat, exit_with, metrics, print, redact, values};
 use crate::pipeline::{Config, Intent, Memory};
-use crate::record::Backoff;
+use crate::runtime::Backoff;
 
 /// For a pipeline that would end by itself. Any other is tried without end.
 const ATTEMPTS: usize = 3;
@@ -123,14 +123,15 @@ impl Run {
 impl Planned {
     fn config(&self, memory: Memory) -> Config {
         let mut config = Config { memory, ..self.arguments.config() };
-        let dropped = |table: &TableSettings| (table.pattern.clone(), table.arguments.config().decode.drop.clone());
+        let dropped =
+            |table: &TableSettings| (table.pattern.clone(), table.arguments.config().table.decode.drop.clone());
         let table_drops: Vec<_> = self.tables.iter().map(dropped).collect();
-        Arc::make_mut(&mut config.decode).table_drops.clone_from(&table_drops);
+        Arc::make_mut(&mut config.table.decode).table_drops.clone_from(&table_drops);
         for TableSettings { pattern, arguments, has_own_key } in &self.tables {
             let mut own = arguments.config();
-            let options = Arc::make_mut(&mut own.decode);
+            let options = Arc::make_mut(&mut own.table.decode);
             (options.has_own_key, options.table_drops) = (*has_own_key, table_drops.clone());
-            config.selection.settings.push((pattern.clone(), own));
+            config.selection.options.push((pattern.clone(), Arc::new(own.table)));
         }
         config
     }

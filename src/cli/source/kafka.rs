@@ -6,7 +6,7 @@ use clap::builder::NonEmptyStringValueParser;
 
 use super::SourceOptions;
 use crate::cli::Session;
-use crate::pipeline::{self, Config};
+use crate::pipeline::Config;
 use crate::source::{KafkaAddress, Source};
 
 #[derive(Args)]
@@ -60,7 +60,7 @@ impl SourceOptions {
     pub(super) async fn kafka(
         &self,
         address: &KafkaAddress,
-        table: &pipeline::Address,
+        table: &crate::sink::Address,
         config: &Config,
         prefetch: usize,
         session: &Session,
@@ -86,17 +86,18 @@ impl SourceOptions {
         let place = session.stores(&table.location, None).await?.0;
         let tables =
             format!("{}{}", place.identity(), table.to_string().trim_start_matches(place.name()).trim_end_matches('/'));
-        let group = format!("alluvium-{}-{:08x}", config.name, xxhash_rust::xxh3::xxh3_64(tables.as_bytes()) >> 32);
+        let group =
+            format!("alluvium-{}-{:08x}", config.table.name, xxhash_rust::xxh3::xxh3_64(tables.as_bytes()) >> 32);
         let settings = Settings {
             address: address.clone(),
-            keys: Keys { pipeline: config.name.as_str().into(), app_id: self.kafka.app_id.clone() },
+            keys: Keys { pipeline: config.table.name.as_str().into(), app_id: self.kafka.app_id.clone() },
             group: self.kafka.group.clone().unwrap_or(group),
             options,
             iam,
             beginning: self.beginning(1)?,
             until: self.until,
             drains: self.drain,
-            on_data_loss: config.on_data_loss,
+            on_data_loss: config.table.on_data_loss,
             prefetch,
         };
         Ok(Box::new(Kafka::new(settings, session.world.clone(), session.meter.clone())))
@@ -106,7 +107,7 @@ impl SourceOptions {
     pub(super) async fn kafka(
         &self,
         address: &KafkaAddress,
-        _: &pipeline::Address,
+        _: &crate::sink::Address,
         _: &Config,
         _: usize,
         _: &Session,

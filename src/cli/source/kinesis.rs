@@ -81,11 +81,11 @@ impl SourceOptions {
         }
         let idle_period = (config.flush.interval / 8).clamp(Duration::from_secs(1), Duration::from_secs(10));
         let settings = Settings {
-            pipeline: config.name.clone(),
+            pipeline: config.table.name.clone(),
             beginning: self.beginning(streams.len())?,
             until: self.until,
             drains: self.drain,
-            on_data_loss: config.on_data_loss,
+            on_data_loss: config.table.on_data_loss,
             prefetch,
             least_buffer: config.memory.kept_input(),
             quota: Quota { bytes_a_second: options.max_fetch_rate, period: options.min_fetch_period, idle_period },

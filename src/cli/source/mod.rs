@@ -17,8 +17,9 @@ use self::kinesis::KinesisOptions;
 use self::sqs::SqsOptions;
 use super::Session;
 use super::values::{share, size, text_file, time};
-use crate::pipeline::{self, Config, Tables};
-use crate::record::{AppId, SourceId, Timestamp};
+use crate::model::{AppId, SourceId, Timestamp};
+use crate::pipeline::Config;
+use crate::sink::Tables;
 use crate::source::file::{Files, Pipe};
 use crate::source::{self, Beginning, KafkaAddress, Landed, Source};
 
@@ -163,7 +164,7 @@ impl SourceOptions {
 
     /// Reading a stream from its start would double the rows that something else has landed from it.
     pub async fn check_beginning(&self, address: &Address, tables: &Tables) -> Result<()> {
-        let (root, is_appending) = (tables.root(), !tables.config().decode.is_keyed());
+        let (root, is_appending) = (tables.root(), !tables.options().decode.is_keyed());
         let has_positions = root.positions().keys().any(|id| match id {
             AppId::Source(_, source) => !matches!(source, SourceId::File(..) | SourceId::Routed(..)),
             AppId::Plain(name) => {
@@ -187,12 +188,12 @@ impl SourceOptions {
     pub async fn open(
         &self,
         address: &Address,
-        table: &pipeline::Address,
+        table: &crate::sink::Address,
         config: &mut Config,
         session: &Session,
     ) -> Result<Box<dyn Source>> {
         let spare = config.memory.spare();
-        let prefetch = self.prefetch.unwrap_or(spare / if config.decode.is_keyed() { 4 } else { 2 });
+        let prefetch = self.prefetch.unwrap_or(spare / if config.table.decode.is_keyed() { 4 } else { 2 });
         if address.has_shards() {
             ensure!(
                 prefetch <= spare / 10 * 9,
@@ -202,14 +203,14 @@ impl SourceOptions {
             config.memory.0 -= prefetch;
             config.flush.interval = config.flush.interval.min(self.kinesis.max_fetch_time.unwrap_or(Duration::MAX));
         }
-        let (format, world, meter) = (config.decode.format, session.world.clone(), session.meter.clone());
+        let (format, world, meter) = (config.table.decode.format, session.world.clone(), session.meter.clone());
         Ok(match address {
             Address::Path(path) if address.is_pipe() => {
                 Box::new(Pipe::new((path != Path::new("-")).then(|| path.clone()), format, world))
             }
             Address::Path(path) => {
                 path.metadata().map_err(|error| anyhow!("cannot read {}: {error}; check the path", path.display()))?;
-                Box::new(Files::new(path.clone(), config.name.clone(), format, world, meter))
+                Box::new(Files::new(path.clone(), config.table.name.clone(), format, world, meter))
             }
             Address::Kinesis(streams) => Box::new(self.kinesis(streams, config, prefetch, session).await?),
             Address::Kafka(topics) => self.kafka(topics, table, config, prefetch, session).await?,

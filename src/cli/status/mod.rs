@@ -13,9 +13,9 @@ use serde::Serialize;
 use super::print;
 use super::session::Session;
 use super::values::duration;
-use crate::pipeline::{FILE_BYTES, Schedule};
-use crate::record::Timestamp;
-use crate::table::{Chore, DeadLetters, Effort, Location, Packing, Store, Survey, Table};
+use crate::delta::{Chore, Effort, Location, Packing, Statistics, Store, Table};
+use crate::model::Timestamp;
+use crate::sink::{DeadLetters, FILE_BYTES, Schedule};
 
 /// Causes past this many are counted together.
 const CAUSES: usize = 20;
@@ -54,7 +54,7 @@ struct Status {
     version: u64,
     key: Vec<String>,
     #[serde(flatten)]
-    survey: Survey,
+    statistics: Statistics,
     last_row: Option<Timestamp>,
     pipelines: BTreeMap<String, Pipeline>,
     dead_letters: u64,
@@ -91,8 +91,8 @@ pub async fn run(arguments: Arguments) -> Result<()> {
         pipelines.entry(name).or_default().positions = positions;
     }
     let since = now.before(arguments.max_age.unwrap_or_default());
-    let survey = table.survey(&pipelines.keys().map(String::as_str).collect::<Vec<_>>(), since).await?;
-    for (name, (version, time)) in &survey.last_commits {
+    let statistics = table.statistics(&pipelines.keys().map(String::as_str).collect::<Vec<_>>(), since).await?;
+    for (name, (version, time)) in &statistics.last_commits {
         let pipeline = pipelines.entry(name.clone()).or_default();
         (pipeline.last_version, pipeline.last_commit) = (Some(version.0), Some(*time));
     }
@@ -113,8 +113,8 @@ pub async fn run(arguments: Arguments) -> Result<()> {
         table: table.name().to_owned(),
         version: table.version().map_or(0, |version| version.0),
         key,
-        last_row: survey.last_row,
-        survey,
+        last_row: statistics.last_row,
+        statistics,
         pipelines,
         dead_letters: causes.values().sum(),
         dead_letters_by_cause: causes,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use percent_encoding::percent_decode_str;
 
-use crate::record::{AppId, FileField, FileId, PartitionField, Positions, ShardField, SourceId};
+use crate::model::{AppId, FileField, FileId, PartitionField, Positions, ShardField, SourceId};
 
 /// By pipeline, and then by file, shard or partition.
 pub fn readable(positions: &Positions) -> BTreeMap<String, BTreeMap<String, String>> {

@@ -7,7 +7,7 @@ use bytesize::ByteSize;
 use super::Status;
 use crate::cli::logging::printable;
 use crate::cli::report::{command_line, count};
-use crate::record::Timestamp;
+use crate::model::Timestamp;
 
 const SHOWN_POSITIONS: usize = 10;
 const BAR: u64 = 30;
@@ -20,9 +20,9 @@ fn relative(time: Timestamp, now: Timestamp) -> String {
 }
 
 pub fn advice(status: &Status, now: Timestamp) -> Vec<String> {
-    let (survey, command) = (&status.survey, |name| command_line(name, &status.table));
+    let (statistics, command) = (&status.statistics, |name| command_line(name, &status.table));
     let can_be_packed = status.can_be_packed;
-    let small: u64 = survey.file_sizes.iter().filter(|class| class.from_mib < 32).map(|class| class.files).sum();
+    let small: u64 = statistics.file_sizes.iter().filter(|class| class.from_mib < 32).map(|class| class.files).sum();
     let mut advice = Vec::new();
     let mut add = |holds: bool, words: String| advice.extend(holds.then_some(words));
     add(
@@ -34,11 +34,15 @@ pub fn advice(status: &Status, now: Timestamp) -> Vec<String> {
         format!("{small} files are small and each is alone in its partition: partition a new table more coarsely"),
     );
     add(
-        survey.masked_share >= 0.2,
-        format!("{:.0}% of the stored rows are masked: {} --purge", survey.masked_share * 100.0, command("optimize")),
+        statistics.masked_share >= 0.2,
+        format!(
+            "{:.0}% of the stored rows are masked: {} --purge",
+            statistics.masked_share * 100.0,
+            command("optimize")
+        ),
     );
     add(
-        survey.log_bytes > survey.data_bytes && survey.log_files >= 100,
+        statistics.log_bytes > statistics.data_bytes && statistics.log_files >= 100,
         "the log is larger than the data: commit less often, with a longer --flush-interval or batch window".to_owned(),
     );
     add(
@@ -57,31 +61,35 @@ pub fn advice(status: &Status, now: Timestamp) -> Vec<String> {
 }
 
 pub fn describe(status: &Status, now: Timestamp) -> String {
-    let (survey, when) = (&status.survey, |time: Option<Timestamp>, otherwise: &str| {
+    let (statistics, when) = (&status.statistics, |time: Option<Timestamp>, otherwise: &str| {
         time.map_or(otherwise.to_owned(), |time| relative(time, now))
     });
-    let rows = survey.rows.map_or("an unknown number of rows".to_owned(), |rows| count(rows, "row"));
+    let rows = statistics.rows.map_or("an unknown number of rows".to_owned(), |rows| count(rows, "row"));
     let key = if status.key.is_empty() { String::new() } else { format!(", one for each {}", status.key.join(", ")) };
     let mut lines = vec![
         format!("{} at version {}: {rows}{key}", status.table, status.version),
         format!("Last row      {}", when(status.last_row, "none lately")),
         format!(
             "Data          {} in {}, {:.1}% masked",
-            ByteSize(survey.data_bytes),
-            count(survey.files, "file"),
-            survey.masked_share * 100.0
+            ByteSize(statistics.data_bytes),
+            count(statistics.files, "file"),
+            statistics.masked_share * 100.0
         ),
     ];
-    for class in &survey.file_sizes {
+    for class in &statistics.file_sizes {
         let sizes = class
             .below_mib
             .map_or(format!("{} MiB or more", class.from_mib), |below| format!("{} to {below} MiB", class.from_mib));
-        let bar = "#".repeat((class.files * BAR).div_ceil(survey.files.max(1)) as usize);
+        let bar = "#".repeat((class.files * BAR).div_ceil(statistics.files.max(1)) as usize);
         lines.push(format!("  {sizes:>15} {:>7} {bar}", class.files).trim_end().to_owned());
     }
-    let share = survey.log_bytes.saturating_mul(100).checked_div(survey.data_bytes);
+    let share = statistics.log_bytes.saturating_mul(100).checked_div(statistics.data_bytes);
     let share = share.map(|share| format!(", {share}% of the data's size")).unwrap_or_default();
-    lines.push(format!("Log           {} in {}{share}", ByteSize(survey.log_bytes), count(survey.log_files, "file")));
+    lines.push(format!(
+        "Log           {} in {}{share}",
+        ByteSize(statistics.log_bytes),
+        count(statistics.log_files, "file")
+    ));
     for (chore, timing) in &status.upkeep {
         let next = timing.next.map_or("not scheduled".to_owned(), |next| format!("due {}", relative(next, now)));
         lines.push(format!("Upkeep        {chore}: last done {}, {next}", when(timing.last, "never")));

@@ -10,8 +10,10 @@ use serde_json::json;
 use super::process::{Job, Process, upkeep};
 use super::store::Cloud;
 use super::{queue, run_over_a_week};
-use crate::decode::{Envelope, Options, SchemaChanges};
-use crate::record::{Column, Partition, Type, World};
+use crate::format::{Envelope, Options};
+use crate::model::{Column, Partition, Type};
+use crate::runtime::World;
+use crate::schema::SchemaChanges;
 
 const MESSAGES_A_SOURCE: u64 = 50;
 

@@ -13,7 +13,7 @@ use super::process::{Job, Process};
 use super::shards::{FakeStream, RETENTION, Shards};
 use super::store::{Cloud, Connection};
 use super::{run, run_all};
-use crate::record::OnDataLoss;
+use crate::model::OnDataLoss;
 use crate::source::kinesis::{Kinesis, Quota, Service, Settings, Share};
 use crate::source::{Beginning, Event, Source};
 

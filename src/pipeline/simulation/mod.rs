@@ -20,8 +20,9 @@ use arrow_array::RecordBatch;
 
 use self::process::{Job, Process};
 use self::store::{Cloud, Connection};
-use crate::record::{Safeguard, World};
-use crate::table::{DeadLetters, Store, Table};
+use crate::delta::{Store, Table};
+use crate::runtime::{Safeguard, World};
+use crate::sink::DeadLetters;
 
 impl Cloud {
     fn connection(&self) -> Connection {

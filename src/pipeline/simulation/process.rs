@@ -10,14 +10,15 @@ use super::queue::{FakeQueue, Messages};
 use super::shards::Shards;
 use super::store::{Cloud, Connection};
 use super::stream::Stream;
-use crate::decode::{self, SchemaChanges};
-use crate::pipeline::{
-    Cadence, Config, FlushPolicy, Intent, Memory, Pattern, Period, Pipeline, Redrive, Schedule, Selection, Tables,
-};
-use crate::record::{OnDataLoss, Partition, Timestamp, World};
+use crate::delta::Store;
+use crate::format::{self, Pattern};
+use crate::model::{OnDataLoss, Partition, Timestamp};
+use crate::pipeline::{Cadence, Config, FlushPolicy, Intent, Memory, Pipeline, Selection};
+use crate::runtime::World;
+use crate::schema::SchemaChanges;
+use crate::sink::{DeletionVectors, KeySettings, Period, Schedule, TableOptions};
 use crate::source::sqs::{self, Ending, Sqs};
-use crate::source::{Source, kinesis};
-use crate::table::{DeletionVectors, KeySettings, Store};
+use crate::source::{Redrive, Source, kinesis};
 
 const LIVES_A_HALVING: u64 = 20;
 
@@ -40,7 +41,7 @@ pub struct Process {
     pub partition_by: Vec<Partition>,
     pub fault_rate: u64,
     pub upkeep: Schedule,
-    pub decode: decode::Options,
+    pub decode: format::Options,
     /// The table's path, of which only the placeholders matter.
     pub address: &'static str,
     pub deletion_vectors: Option<DeletionVectors>,
@@ -69,7 +70,7 @@ impl Process {
             partition_by: Vec::new(),
             fault_rate: 0,
             upkeep: Schedule::OFF,
-            decode: decode::Options::default(),
+            decode: format::Options::default(),
             address: "table",
             deletion_vectors: None,
             exclude: None,
@@ -101,14 +102,19 @@ impl Process {
     pub async fn run_once(&self, connection: &Connection) -> Result<()> {
         let world = &connection.cloud.world;
         let config = Config {
-            name: self.name.clone(),
-            decode: Arc::new(self.decode.clone()),
-            schema_changes: Some(self.changes),
-            partition_by: self.partition_by.clone(),
-            keys: KeySettings {
-                deletion_vectors: self.deletion_vectors,
-                delete_retention: Duration::from_secs(30 * 86_400),
-                is_visiting: false,
+            table: TableOptions {
+                name: self.name.clone(),
+                decode: Arc::new(self.decode.clone()),
+                schema_changes: Some(self.changes),
+                partition_by: self.partition_by.clone(),
+                keys: KeySettings {
+                    deletion_vectors: self.deletion_vectors,
+                    delete_retention: Duration::from_secs(30 * 86_400),
+                    is_visiting: false,
+                    on_data_loss: OnDataLoss::Fail,
+                },
+                upkeep: self.upkeep,
+                max_bad_share: None,
                 on_data_loss: OnDataLoss::Fail,
             },
             flush: FlushPolicy {
@@ -117,17 +123,15 @@ impl Process {
                 messages: connection.chance(500).then(|| 1 + world.random() as usize % 12),
                 cadence: Cadence::Continuous,
             },
-            upkeep: self.upkeep,
+
             selection: Selection {
                 exclude: self.exclude.into_iter().map(Pattern::new).collect(),
                 ..Selection::default()
             },
             memory: Memory(Memory::LEAST),
-            max_bad_share: None,
-            on_data_loss: OnDataLoss::Fail,
         };
 
-        let tables = Tables::open(&self.address.parse().unwrap(), connection.store(), None, config).await?;
+        let tables = config.open(&self.address.parse().unwrap(), connection.store(), None).await?;
         let source: Box<dyn Source> = match &self.job {
             Job::Stream(messages) => Box::new(Stream::new(Some(&self.name), messages.clone(), world.clone())),
             Job::Pipe(messages) => Box::new(Stream::new(None, messages.clone(), world.clone())),
@@ -150,7 +154,7 @@ impl Process {
             Job::Trigger(shards) => Box::new(shards.lock().unwrap().trigger()),
             Job::Redrive => Box::new(Redrive::new(&tables, Timestamp(i64::MIN)..=Timestamp(i64::MAX))),
         };
-        Pipeline::new(tables, source, Default::default(), Arc::default(), CancellationToken::new())?
+        Pipeline::new(config, tables, source, Default::default(), Arc::default(), CancellationToken::new())?
             .run(Intent::Land)
             .await
     }

@@ -9,7 +9,8 @@ use async_trait::async_trait;
 use tokio::time::Instant;
 
 use super::store::Connection;
-use crate::record::{Timestamp, World};
+use crate::model::Timestamp;
+use crate::runtime::World;
 use crate::source::aws::Failure;
 use crate::source::sqs::{Queue, Received, Reply};
 

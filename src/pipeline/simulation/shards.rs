@@ -11,7 +11,8 @@ use futures::stream::{self, BoxStream};
 use tokio::time::sleep;
 
 use super::store::Connection;
-use crate::record::{Timestamp, World};
+use crate::model::Timestamp;
+use crate::runtime::World;
 use crate::source::aws::Failure;
 use crate::source::kinesis::{Description, Fault, Record, Reply, Sequence, Service, Shard, Start, Trigger};
 

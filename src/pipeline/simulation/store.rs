@@ -16,8 +16,9 @@ use object_store::{
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use crate::record::{Timestamp, World};
-use crate::table::transient;
+use crate::delta::transient;
+use crate::model::Timestamp;
+use crate::runtime::World;
 
 const MOST_REQUESTS: usize = 200_000;
 

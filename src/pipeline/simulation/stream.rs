@@ -6,8 +6,9 @@ use std::time::Duration;
 use anyhow::Result;
 use async_trait::async_trait;
 
-use crate::record::{AppId, Batch, Message, Origin, PartitionField, Positions, SourceId, Timestamp, World};
-use crate::source::{Delivery, Event, Source};
+use crate::model::{AppId, Batch, Message, Origin, PartitionField, Positions, Provenance, SourceId};
+use crate::runtime::World;
+use crate::source::{Event, Rereading, Source};
 
 pub struct Stream {
     key: Option<AppId>,
@@ -25,8 +26,8 @@ impl Stream {
 
 #[async_trait]
 impl Source for Stream {
-    fn delivery(&self) -> Delivery {
-        if self.key.is_some() { Delivery::Seekable } else { Delivery::Once }
+    fn rereading(&self) -> Rereading {
+        if self.key.is_some() { Rereading::Cheap } else { Rereading::Impossible }
     }
 
     async fn seek(&mut self, positions: &Positions) -> Result<()> {
@@ -65,16 +66,12 @@ impl Source for Stream {
 struct Offsets(Option<AppId>);
 
 impl Origin for Offsets {
-    fn source(&self, _: &Message) -> &str {
-        "stream"
+    fn provenance(&self, _: &Message) -> Provenance<'_> {
+        Provenance { source: "stream", ..Provenance::default() }
     }
 
     fn place(&self, message: &Message, _: usize) -> String {
         message.tag.to_string()
-    }
-
-    fn arrived(&self, _: &Message) -> Timestamp {
-        Timestamp(0)
     }
 
     fn is_covered(&self, message: &Message, positions: &Positions) -> bool {

@@ -8,9 +8,12 @@ use serde_json::{Value, json};
 use super::process::{Job, Process, upkeep};
 use super::store::Cloud;
 use super::{queue, run_over_a_week};
-use crate::decode::{Cdc, Envelope, Options, SchemaChanges};
-use crate::record::{Column, Partition, Type, World, json};
-use crate::table::DeletionVectors;
+use crate::format::{Cdc, Envelope, Options};
+use crate::json;
+use crate::model::{Column, Partition, Type};
+use crate::runtime::World;
+use crate::schema::SchemaChanges;
+use crate::sink::DeletionVectors;
 
 const TRANSACTIONS: usize = 50;
 const KEYS: u64 = 8;

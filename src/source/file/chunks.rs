@@ -9,8 +9,10 @@ use xxhash_rust::xxh3::Xxh3Default;
 
 use super::position::{FileKey, Mark, Position, Stamp};
 use super::text::{self, Text};
-use crate::record::frame::{self, Frame, Scan, Stop, Tail};
-use crate::record::{Batch, Format, MAX_RECORD_BYTES, Message, Origin, Positions, Timestamp, World, container};
+use crate::format::avro::container;
+use crate::json::frame::{self, Frame, Scan, Stop, Tail};
+use crate::model::{Batch, Format, MAX_RECORD_BYTES, Message, Origin, Positions, Provenance, Timestamp};
+use crate::runtime::World;
 
 /// Small enough that a chunk is still in the CPU's cache when it is decoded.
 const CHUNK_BYTES: usize = 1 << 20;
@@ -20,13 +22,13 @@ const KEPT_OF_OVERSIZED: usize = 1 << 20;
 
 /// How far into a text reading has come.
 #[derive(Clone, Default)]
-pub struct Progress {
+pub struct ReadSoFar {
     offset: u64,
     lines: u64,
     hasher: Xxh3Default,
 }
 
-impl Progress {
+impl ReadSoFar {
     fn pass(&mut self, bytes: &[u8]) {
         self.offset += bytes.len() as u64;
         self.lines += memchr_iter(b'\n', bytes).count() as u64;
@@ -65,7 +67,7 @@ pub struct Chunks {
     world: World,
     /// Text that has been read and not handed on. It starts at `progress`.
     buffer: BytesMut,
-    progress: Progress,
+    progress: ReadSoFar,
     oversized: Option<Oversized>,
     cut_short: bool,
     /// An Avro container's, once it has been read.
@@ -75,7 +77,7 @@ pub struct Chunks {
 /// A record above the size limit, which is passed over without being held.
 struct Oversized {
     head: Bytes,
-    start: Progress,
+    start: ReadSoFar,
     /// Finds the end of an object. Anything else ends with its line.
     scan: Option<Scan>,
 }
@@ -89,7 +91,7 @@ impl Chunks {
             format,
             world,
             buffer,
-            progress: Progress::default(),
+            progress: ReadSoFar::default(),
             oversized: None,
             cut_short: false,
             header: None,
@@ -277,7 +279,7 @@ impl Chunks {
         Some(self.batch(head, vec![message], start, Some(size)))
     }
 
-    fn batch(&self, data: Bytes, messages: Vec<Message>, start: Progress, oversized: Option<u64>) -> Batch {
+    fn batch(&self, data: Bytes, messages: Vec<Message>, start: ReadSoFar, oversized: Option<u64>) -> Batch {
         let positions = self.file.as_ref().map(|file| self.progress.positions(file)).unwrap_or_default();
         let (name, file, arrived) = (self.name.clone(), self.file.clone(), self.world.now());
         let lines = std::sync::OnceLock::new();
@@ -291,7 +293,7 @@ struct Chunk {
     name: Arc<str>,
     file: Option<(FileKey, Stamp)>,
     data: Bytes,
-    start: Progress,
+    start: ReadSoFar,
     arrived: Timestamp,
     /// The whole length of the one record that `data` holds the start of.
     oversized: Option<u64>,
@@ -301,8 +303,9 @@ struct Chunk {
 }
 
 impl Origin for Chunk {
-    fn source(&self, _: &Message) -> &str {
-        &self.name
+    fn provenance(&self, _: &Message) -> Provenance<'_> {
+        let (source, arrived, size, header) = (&*self.name, self.arrived, self.oversized, self.header.as_deref());
+        Provenance { source, arrived, size, header, is_from_text: true, ..Provenance::default() }
     }
 
     fn place(&self, message: &Message, lines: usize) -> String {
@@ -314,10 +317,6 @@ impl Origin for Chunk {
         (self.start.lines + 1 + (before + lines) as u64).to_string()
     }
 
-    fn arrived(&self, _: &Message) -> Timestamp {
-        self.arrived
-    }
-
     fn positions_after(&self, message: &Message) -> Positions {
         let Some(file) = &self.file else { return Positions::new() };
         let mut progress = self.start.clone();
@@ -325,16 +324,8 @@ impl Origin for Chunk {
         progress.positions(file)
     }
 
-    fn header(&self, _: &Message) -> Option<&[u8]> {
-        self.header.as_deref()
-    }
-
     fn is_covered(&self, message: &Message, positions: &Positions) -> bool {
         let landed = self.file.as_ref().filter(|_| !positions.is_empty()).and_then(|(key, _)| key.offset(positions));
         landed.is_some_and(|landed| self.start.offset + u64::from(message.start) < landed)
-    }
-
-    fn size(&self, message: &Message) -> u64 {
-        self.oversized.unwrap_or(u64::from(message.end - message.start))
     }
 }

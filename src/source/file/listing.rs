@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 
 use super::position::{FileKey, Stamp, birth_time};
-use crate::record::FileId;
+use crate::model::FileId;
 
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%').add(b'#');
 

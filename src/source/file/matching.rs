@@ -10,14 +10,14 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use super::chunks::Progress;
+use super::chunks::ReadSoFar;
 use super::listing::{self, Listed, unescaped};
 use super::members::Checksums;
 use super::position::{FileKey, Mark, Position, Stamp};
 use super::rotation::{self, Sign};
 use super::text;
-use crate::record::Format;
-use crate::record::frame::{self, Frame, Tail};
+use crate::json::frame::{self, Frame, Tail};
+use crate::model::Format;
 
 /// What follows a mark in a file.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -245,7 +245,7 @@ pub fn agreeing(path: &Path, marks: &[Mark], format: Format) -> io::Result<Vec<(
     let mut found = Vec::new();
     let Some(last) = marks.last() else { return Ok(found) };
     let Some(file) = listing::open(path)? else { return Ok(found) };
-    let (mut text, mut progress) = (text::of_file(file, None, format, Checksums::AfterText)?, Progress::default());
+    let (mut text, mut progress) = (text::of_file(file, None, format, Checksums::AfterText)?, ReadSoFar::default());
     for (index, mark) in marks.iter().enumerate() {
         match progress.read_to(&mut text, mark.offset)? {
             reached if reached == *mark => found.push((index, Rest::More)),

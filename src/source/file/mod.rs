@@ -24,17 +24,18 @@ use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
-use futures::future::BoxFuture;
 use tokio::sync::mpsc;
 
 use self::chunks::Chunks;
 use self::members::{Checksums, Verified};
 pub use self::pipe::Pipe;
-use self::plan::{Plan, Step};
-use super::{Delivery, Event, Source};
+use self::plan::{FileToRead, Plan};
+use super::{Event, Rereading, Source};
+use crate::json::frame::Tail;
 use crate::meter::Meter;
-use crate::record::frame::Tail;
-use crate::record::{Batch, Format, Positions, World};
+use crate::model::{Batch, Format, Positions};
+use crate::runtime::World;
+use crate::sink::PositionCheck;
 
 /// A file, or all the files under a folder.
 pub struct Files {
@@ -62,8 +63,8 @@ impl Files {
 
 #[async_trait]
 impl Source for Files {
-    fn delivery(&self) -> Delivery {
-        Delivery::Seekable
+    fn rereading(&self) -> Rereading {
+        Rereading::Cheap
     }
 
     async fn seek(&mut self, positions: &Positions) -> Result<()> {
@@ -80,10 +81,13 @@ impl Source for Files {
     }
 
     /// An offset means nothing once its file has been replaced, and follows one that was renamed.
-    fn verify(&self, table: &Positions, root: &Positions) -> BoxFuture<'static, Result<Positions>> {
-        let (Reader { root: path, pipeline, format, .. }, table, root) =
-            (self.reader.clone(), table.clone(), root.clone());
-        Box::pin(self.reader.world.compute(move || plan::reached(&path, &pipeline, format, &table, &root)))
+    fn position_check(&self) -> PositionCheck {
+        let reader = self.reader.clone();
+        Arc::new(move |table, root| {
+            let (Reader { root: path, pipeline, format, .. }, table, root) =
+                (reader.clone(), table.clone(), root.clone());
+            Box::pin(reader.world.compute(move || plan::reached(&path, &pipeline, format, &table, &root)))
+        })
     }
 
     async fn next(&mut self) -> Result<Event> {
@@ -100,7 +104,7 @@ impl Source for Files {
     async fn check(&mut self, positions: &Positions) -> Result<String> {
         let (reader, positions) = (self.reader.clone(), positions.clone());
         let plan = self.reader.world.compute(move || reader.plan(&positions)).await?;
-        Ok(format!("{} of {} files have something new", plan.steps.len(), plan.files))
+        Ok(format!("{} of {} files have something new", plan.unread.len(), plan.files))
     }
 }
 
@@ -126,13 +130,13 @@ impl Reader {
                 sender.blocking_send(Ok(batch)).ok().context("the pipeline stopped reading")
             };
             self.meter.input_read.store(0, Ordering::Relaxed);
-            self.meter.input_size.store(plan.steps.iter().map(|step| step.file.size).sum(), Ordering::Relaxed);
+            self.meter.input_size.store(plan.unread.iter().map(|step| step.file.size).sum(), Ordering::Relaxed);
             // Renames go first and together: a new file's position may overwrite the very entry
             // that identifies the file that it displaced.
             if !plan.moves.is_empty() {
                 send(Batch::of_positions(plan.moves))?;
             }
-            for step in &plan.steps {
+            for step in &plan.unread {
                 let read = self.read_file(step, &mut send);
                 if let Read::Swapped = read.with_context(|| format!("cannot read {}", step.file.shown))? {
                     continue 'plan;
@@ -142,7 +146,11 @@ impl Reader {
         }
     }
 
-    fn read_file(&self, Step { file, from }: &Step, send: &mut dyn FnMut(Batch) -> Result<()>) -> Result<Read> {
+    fn read_file(
+        &self,
+        FileToRead { file, from }: &FileToRead,
+        send: &mut dyn FnMut(Batch) -> Result<()>,
+    ) -> Result<Read> {
         let (Some(opened), shown) = (file.open()?, &file.shown) else { return Ok(Read::Swapped) };
         let now = opened.metadata()?;
         let version = position::hash(&[file.stamp.identity, now.len() as i64, now.ctime(), now.ctime_nsec()]);

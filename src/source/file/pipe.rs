@@ -14,11 +14,11 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::chunks::Chunks;
-use super::sample;
-use super::text;
-use crate::record::frame::Tail;
-use crate::record::{Format, Positions, World};
-use crate::source::{Delivery, Event, Source};
+use super::{sample, text};
+use crate::json::frame::Tail;
+use crate::model::{Format, Positions};
+use crate::runtime::World;
+use crate::source::{Event, Source};
 
 const READ_BYTES: usize = 64 << 10;
 const QUEUED_READS: usize = 16;
@@ -130,10 +130,6 @@ fn send_text(taken: Taken, format: Format, sender: &mpsc::Sender<io::Result<Vec<
 
 #[async_trait]
 impl Source for Pipe {
-    fn delivery(&self) -> Delivery {
-        Delivery::Once
-    }
-
     async fn seek(&mut self, _: &Positions) -> Result<()> {
         if self.reads.is_none() {
             let (sender, receiver) = mpsc::channel(QUEUED_READS);

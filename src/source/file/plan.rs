@@ -10,7 +10,7 @@ use super::matching::{self, Match, Matches, Rest};
 use super::members::{Checksums, Verified};
 use super::position::{self, FileKey, Mark, Position};
 use super::{rotation, sample, text};
-use crate::record::{FileField, Format, Positions};
+use crate::model::{FileField, Format, Positions};
 
 /// How many replaced files are remembered for each path, since they may yet turn up elsewhere.
 const GENERATIONS: i64 = 32;
@@ -18,7 +18,7 @@ const GENERATIONS: i64 = 32;
 #[derive(Default)]
 pub struct Plan {
     /// The files that have something new.
-    pub steps: Vec<Step>,
+    pub unread: Vec<FileToRead>,
     /// Positions that change because files were renamed or replaced.
     pub moves: Positions,
     pub remarks: Vec<String>,
@@ -26,7 +26,7 @@ pub struct Plan {
     pub files: usize,
 }
 
-pub struct Step {
+pub struct FileToRead {
     pub file: Listed,
     pub from: Position,
 }
@@ -78,7 +78,7 @@ impl Plan {
                     Position { mark: Mark::default(), stamp: file.stamp }
                 }
             };
-            plan.steps.push(Step { file, from });
+            plan.unread.push(FileToRead { file, from });
         }
         plan.moves.extend(renamed);
         Ok(plan)

@@ -8,7 +8,7 @@ use std::time::UNIX_EPOCH;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::record::{AppId, FileField, FileId, Positions, SourceId};
+use crate::model::{AppId, FileField, FileId, Positions, SourceId};
 
 /// The identity of a position from format 1, which any file may continue.
 const NO_IDENTITY: i64 = 0;

@@ -1,7 +1,8 @@
 //! Tells from an input's first bytes whether it is in the expected format, and if not, what it is.
 
-use crate::record::frame::{self, Frame, Tail};
-use crate::record::{Format, container};
+use crate::format::avro::container;
+use crate::json::frame::{self, Frame, Tail};
+use crate::model::Format;
 
 /// How much of an input's start is searched for a JSON object.
 pub const SAMPLE_BYTES: usize = 256 << 10;

@@ -10,7 +10,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use super::members::{Checksums, Codec, Input, Members, Verified};
 use super::spool::Spool;
 use crate::meter::Meter;
-use crate::record::Format;
+use crate::model::Format;
 
 pub type Text = Box<dyn Read + Send>;
 

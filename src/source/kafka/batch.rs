@@ -6,7 +6,8 @@ use rdkafka::Timestamp as Stamp;
 use rdkafka::message::{BorrowedMessage, Headers, Message as _};
 
 use super::position::{Fingerprint, PartitionId, PartitionKeys, Position};
-use crate::record::{Batch, Message, Origin, Positions, Timestamp, guarded};
+use crate::model::{Attributes, Batch, Message, Origin, Positions, Provenance, Timestamp};
+use crate::runtime::guarded;
 
 /// What a message holds besides its bytes.
 const OVERHEAD: usize = size_of::<Details>();
@@ -117,7 +118,7 @@ impl Messages {
     fn fingerprint(&self, message: &Message) -> Fingerprint {
         let Details { offset, arrived, clock, value_length, .. } = self.details(message);
         let time = (!matches!(clock, Clock::Ours)).then_some(*arrived);
-        Fingerprint::new(*offset, time, self.key(message).unwrap_or_default(), *value_length)
+        Fingerprint::new(*offset, time, self.provenance(message).key.unwrap_or_default(), *value_length)
     }
 
     fn position(&self, message: &Message) -> Position {
@@ -126,20 +127,22 @@ impl Messages {
 }
 
 impl Origin for Messages {
-    fn source(&self, _: &Message) -> &str {
-        &self.source
+    fn provenance(&self, message: &Message) -> Provenance<'_> {
+        let Details { arrived, clock, key_end, headers_end, .. } = self.details(message);
+        let start = (message.tag as usize).checked_sub(1).map_or(0, |earlier| self.details[earlier].headers_end);
+        Provenance {
+            source: &self.source,
+            arrived: *arrived,
+            has_broker_time: matches!(clock, Clock::Broker),
+            key: Some(&self.extras[start as usize..*key_end as usize]).filter(|key| !key.is_empty()),
+            topic: self.source.strip_prefix("kafka://"),
+            attributes: Attributes::Json(&self.extras[*key_end as usize..*headers_end as usize]),
+            ..Provenance::default()
+        }
     }
 
     fn place(&self, message: &Message, _: usize) -> String {
         format!("{}/{}", self.partition, self.details(message).offset)
-    }
-
-    fn arrived(&self, message: &Message) -> Timestamp {
-        self.details(message).arrived
-    }
-
-    fn has_broker_time(&self, message: &Message) -> bool {
-        matches!(self.details(message).clock, Clock::Broker)
     }
 
     fn positions_after(&self, message: &Message) -> Positions {
@@ -148,22 +151,6 @@ impl Origin for Messages {
 
     fn is_covered(&self, message: &Message, positions: &Positions) -> bool {
         Some(self.position(message)) <= self.keys.stored(positions)
-    }
-
-    fn key(&self, message: &Message) -> Option<&[u8]> {
-        let start = (message.tag as usize).checked_sub(1).map_or(0, |earlier| self.details[earlier].headers_end);
-        Some(&self.extras[start as usize..self.details(message).key_end as usize]).filter(|key| !key.is_empty())
-    }
-
-    fn topic(&self, _: &Message) -> Option<&str> {
-        self.source.strip_prefix("kafka://")
-    }
-
-    fn attributes(&self, message: &Message) -> Option<&str> {
-        let Details { key_end, headers_end, .. } = self.details(message);
-        std::str::from_utf8(&self.extras[*key_end as usize..*headers_end as usize])
-            .ok()
-            .filter(|headers| !headers.is_empty())
     }
 
     fn overhead(&self) -> usize {

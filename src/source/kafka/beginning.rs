@@ -8,7 +8,7 @@ use rdkafka::Offset;
 use super::Settings;
 use super::client::{self, Client};
 use super::position::{PartitionId, Position};
-use crate::record::Positions;
+use crate::model::Positions;
 use crate::source::{Beginning, Landed};
 
 /// A partition that is added later is read from its start, or from the time that was given.

@@ -14,10 +14,9 @@ use rdkafka::types::RDKafkaRespErr;
 use rdkafka::{ClientConfig, ClientContext, Offset, Statistics, TopicPartitionList};
 use regex_lite::Regex;
 
-use super::Settings;
 use super::iam::Iam;
-use super::pattern;
 use super::position::PartitionId;
+use super::{Settings, pattern};
 
 const FIRST_CONTACT: Duration = Duration::from_secs(5);
 const REQUEST_TIME: Duration = Duration::from_secs(20);

@@ -27,9 +27,10 @@ pub use self::iam::Iam;
 use self::outbox::Outbox;
 use self::poller::Poller;
 pub use self::position::Keys;
-use super::{Beginning, Delivery, Event, KafkaAddress, Source};
+use super::{Beginning, Event, KafkaAddress, Rereading, Source};
 use crate::meter::Meter;
-use crate::record::{MessageId, OnDataLoss, Positions, Timestamp, World};
+use crate::model::{MessageId, OnDataLoss, Positions, Timestamp};
+use crate::runtime::World;
 
 /// For telling the group our offsets and leaving it. A broker that is down is not waited for.
 const CLOSING: Duration = Duration::from_secs(5);
@@ -87,8 +88,8 @@ impl Kafka {
 
 #[async_trait]
 impl Source for Kafka {
-    fn delivery(&self) -> Delivery {
-        Delivery::Stream
+    fn rereading(&self) -> Rereading {
+        Rereading::Costly
     }
 
     /// Positions never go back, unless the table is made anew or restored. And if another member has

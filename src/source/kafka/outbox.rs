@@ -8,7 +8,7 @@ use anyhow::Result;
 use tokio::sync::Notify;
 
 use crate::meter::Backlog;
-use crate::record::Timestamp;
+use crate::model::Timestamp;
 use crate::source::Event;
 
 pub struct Outbox {
@@ -47,7 +47,7 @@ impl Outbox {
         if let Ok(Event::Batch(batch)) = &event
             && let Some(last) = batch.messages.last()
         {
-            (state.fetched_through, state.troubled_at) = (batch.origin.arrived(last), None);
+            (state.fetched_through, state.troubled_at) = (batch.provenance(last).arrived, None);
         }
         state.bytes += bytes;
         state.events.push_back((event, bytes));
@@ -99,7 +99,7 @@ impl Outbox {
     pub fn backlog(&self, now: Timestamp) -> Backlog {
         let state = self.lock();
         let oldest = |(event, _): &(Result<Event>, usize)| match event {
-            Ok(Event::Batch(batch)) => batch.messages.first().map(|first| batch.origin.arrived(first)),
+            Ok(Event::Batch(batch)) => batch.messages.first().map(|first| batch.provenance(first).arrived),
             _ => None,
         };
         Backlog {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rdkafka::Offset;
 
 use super::position::{Fingerprint, Keys, PartitionId, PartitionKeys, Position};
-use crate::record::Positions;
+use crate::model::Positions;
 
 /// Whether the log still holds what was read from it. The last message is read again to tell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::record::{AppId, PartitionField, Positions, SourceId, Timestamp};
+use crate::model::{AppId, PartitionField, Positions, SourceId, Timestamp};
 
 /// A topic, and a partition's number.
 pub type PartitionId = (Arc<str>, i32);

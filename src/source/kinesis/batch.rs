@@ -1,6 +1,6 @@
 //! A shard's records as batches, with the KPL's aggregates unpacked.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use md5::{Digest, Md5};
@@ -8,8 +8,9 @@ use prost::Message as _;
 
 use super::position::{Sequence, ShardKeys};
 use super::service::Record;
-use crate::record::{
-    Batch, Identity, MAX_DECODED_BYTES, Message, MessageId, Origin, Positions, RECORD_OVERHEAD, Timestamp,
+use crate::model::{
+    Attributes, Batch, Identity, MAX_DECODED_BYTES, Message, MessageId, Origin, Positions, Provenance, RECORD_OVERHEAD,
+    Receipt, Timestamp,
 };
 
 const AGGREGATE: [u8; 4] = [0xF3, 0x89, 0x9A, 0xC2];
@@ -64,7 +65,6 @@ struct Details {
     part: Option<u32>,
     arrived: Timestamp,
     key: Arc<str>,
-    attributes: OnceLock<String>,
 }
 
 struct Records {
@@ -88,7 +88,7 @@ pub fn of(records: Vec<Record>, label: &Label) -> Vec<Batch> {
                     tag: details.len() as u32,
                 });
                 data.extend_from_slice(bytes);
-                details.push(Details { sequence: sequence.clone(), part, arrived, key, attributes: OnceLock::new() });
+                details.push(Details { sequence: sequence.clone(), part, arrived, key });
             };
             let own: Arc<str> = record.key.into();
             match aggregate(&record.data) {
@@ -121,17 +121,22 @@ impl Records {
 }
 
 impl Origin for Records {
-    fn source(&self, _: &Message) -> &str {
-        &self.label.source
+    fn provenance(&self, message: &Message) -> Provenance<'_> {
+        let Details { part, arrived, key, .. } = self.details(message);
+        Provenance {
+            source: &self.label.source,
+            arrived: *arrived,
+            key: Some(key.as_bytes()).filter(|key| !key.is_empty()),
+            topic: self.label.source.strip_prefix("kinesis://"),
+            attributes: Attributes::PartitionKey(key),
+            continues: part.is_some_and(|part| part > 0),
+            ..Provenance::default()
+        }
     }
 
     fn place(&self, message: &Message, _: usize) -> String {
         let Details { sequence, part, .. } = self.details(message);
         format!("{}/{sequence}{}", self.label.shard, part.map(|part| format!(".{part}")).unwrap_or_default())
-    }
-
-    fn arrived(&self, message: &Message) -> Timestamp {
-        self.details(message).arrived
     }
 
     fn positions_after(&self, message: &Message) -> Positions {
@@ -144,29 +149,12 @@ impl Origin for Records {
         landed.is_some_and(|landed| *self.details(message).sequence <= landed)
     }
 
-    fn continues(&self, message: &Message) -> bool {
-        self.details(message).part.is_some_and(|part| part > 0)
-    }
-
-    fn key(&self, message: &Message) -> Option<&[u8]> {
-        Some(self.details(message).key.as_bytes()).filter(|key| !key.is_empty())
-    }
-
-    fn topic(&self, _: &Message) -> Option<&str> {
-        self.label.source.strip_prefix("kinesis://")
-    }
-
-    fn identity(&self, message: &Message) -> Option<Identity> {
+    fn receipt(&self, message: &Message) -> Option<Receipt> {
         self.label.keys.is_none().then(|| {
-            let (id, sent) =
-                (MessageId::of(&format!("{}/{}", self.label.source, self.place(message, 0))), self.arrived(message));
-            Identity { id, sent, first_received: sent }
+            let id = MessageId::of(&format!("{}/{}", self.label.source, self.place(message, 0)));
+            let sent = self.details(message).arrived;
+            Receipt::Message(Identity { id, sent, first_received: sent })
         })
-    }
-
-    fn attributes(&self, message: &Message) -> Option<&str> {
-        let details = self.details(message);
-        Some(details.attributes.get_or_init(|| serde_json::json!({"partitionKey": &*details.key}).to_string()))
     }
 
     fn overhead(&self) -> usize {

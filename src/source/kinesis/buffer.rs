@@ -11,7 +11,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
 use super::batch::OVERHEAD;
 use crate::meter::Backlog;
-use crate::record::{Batch, Timestamp};
+use crate::model::{Batch, Timestamp};
 
 /// A reply can be larger than was reserved for it, so the calls under way are bounded too.
 const PARALLEL_CALLS: usize = 48;

@@ -18,7 +18,7 @@ use super::Address;
 use super::position::Sequence;
 use super::service::{Description, Fault, Record, Reply, Service, Shard, Start};
 use crate::meter::Meter;
-use crate::record::Timestamp;
+use crate::model::Timestamp;
 use crate::source::aws::{self, Failure};
 
 pub struct AwsStream {

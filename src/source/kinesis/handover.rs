@@ -6,7 +6,8 @@ use super::Settings;
 use super::lineage::Lineage;
 use super::position::Sequence;
 use super::service::{Fault, Start};
-use crate::record::{OnDataLoss, Positions, Timestamp, World};
+use crate::model::{OnDataLoss, Positions, Timestamp};
+use crate::runtime::World;
 use crate::source::Beginning;
 use crate::source::aws::{self, Failure};
 

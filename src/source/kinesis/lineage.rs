@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::Settings;
 use super::position::StreamKeys;
 use super::service::{Description, Service, Shard};
-use crate::record::{Positions, Timestamp};
+use crate::model::{Positions, Timestamp};
 use crate::source::{Beginning, lost};
 
 pub struct Lineage {

@@ -37,14 +37,16 @@ pub use self::pacing::Quota;
 pub use self::position::Sequence;
 use self::position::StreamKeys;
 use self::reader::{Ending, Reader};
+
 #[cfg(test)]
 pub use self::service::{Description, Reply};
 pub use self::service::{Fault, Record, Service, Shard, Start};
 pub use self::trigger::Trigger;
 use super::aws::{self, Failure};
-use super::{Beginning, Delivery, Event, Rationed, Source};
+use super::{Beginning, Event, Rationed, Rereading, Source};
 use crate::meter::Meter;
-use crate::record::{Backoff, Batch, MessageId, OnDataLoss, Positions, Timestamp, World};
+use crate::model::{Batch, MessageId, OnDataLoss, Positions, Timestamp};
+use crate::runtime::{Backoff, World};
 
 /// How often the table is looked at while a child waits for another process to finish its parent.
 const WAITING_FOR_PARENTS: Duration = Duration::from_secs(2);
@@ -275,8 +277,13 @@ impl Kinesis {
 
 #[async_trait]
 impl Source for Kinesis {
-    fn delivery(&self) -> Delivery {
-        Delivery::Stream
+    fn rereading(&self) -> Rereading {
+        Rereading::Costly
+    }
+
+    /// The limit on a shard's records counts from one commit to the next.
+    fn reads_ahead(&self) -> bool {
+        self.settings.records_a_shard == usize::MAX
     }
 
     fn starts_over(&self, positions: &Positions) -> bool {

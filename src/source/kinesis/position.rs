@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use crate::record::{AppId, Positions, ShardField, SourceId, StreamField, StreamId, Timestamp};
+use crate::model::{AppId, Positions, ShardField, SourceId, StreamField, StreamId, Timestamp};
 
 /// The digits in one action. A 1 in front of them keeps any leading zeros.
 const DIGITS: usize = 18;

@@ -13,7 +13,8 @@ use super::feed::{Feed, Fetched};
 use super::position::{Sequence, ShardKeys};
 use super::service::{Fault, Start};
 use crate::meter::Meter;
-use crate::record::{Backoff, Batch, Positions, Timestamp, World};
+use crate::model::{Batch, Positions, Timestamp};
+use crate::runtime::{Backoff, World};
 use crate::source::aws::Failure;
 use crate::source::{Rationed, lost};
 

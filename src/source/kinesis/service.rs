@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures::stream::BoxStream;
 
 use super::position::Sequence;
-use crate::record::Timestamp;
+use crate::model::Timestamp;
 use crate::source::aws::Failure;
 
 #[derive(Clone, Copy, Debug)]

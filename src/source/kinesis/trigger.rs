@@ -11,8 +11,8 @@ use async_trait::async_trait;
 use super::batch::{self, Label};
 use super::position::has_positions;
 use super::service::Record;
-use crate::record::{Batch, MessageId, Positions};
-use crate::source::{Delivery, Event, Source};
+use crate::model::{Batch, MessageId, Positions};
+use crate::source::{Event, Source};
 
 #[derive(Default)]
 pub struct Trigger(VecDeque<Batch>);
@@ -25,7 +25,7 @@ impl Trigger {
 
     /// A worker's positions and a trigger's ids tell nothing of each other, so a record could land by both.
     pub fn check_no_worker(&self, positions: &Positions, pipeline: &str) -> Result<()> {
-        let mut streams = self.0.iter().filter_map(|batch| batch.origin.topic(batch.messages.first()?));
+        let mut streams = self.0.iter().filter_map(|batch| batch.provenance(batch.messages.first()?).topic);
         if let Some(stream) = streams.find(|stream| has_positions(positions, pipeline, stream)) {
             bail!(
                 "a worker has landed kinesis://{stream} in this table, and a trigger would land its records again; \
@@ -37,16 +37,12 @@ impl Trigger {
 
     pub fn ids(&self) -> impl Iterator<Item = MessageId> {
         let messages = self.0.iter().flat_map(|batch| batch.messages.iter().map(move |message| (batch, message)));
-        messages.filter_map(|(batch, message)| Some(batch.origin.identity(message)?.id))
+        messages.filter_map(|(batch, message)| Some(batch.origin.receipt(message)?.id()))
     }
 }
 
 #[async_trait]
 impl Source for Trigger {
-    fn delivery(&self) -> Delivery {
-        Delivery::Queue
-    }
-
     async fn seek(&mut self, _: &Positions) -> Result<()> {
         Ok(())
     }

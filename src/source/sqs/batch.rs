@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use super::{Received, is_fifo};
-use crate::record::{Batch, Identity, Message, MessageId, Order, Origin, Positions, Timestamp};
+use crate::model::{
+    Attributes, Batch, Identity, Message, MessageId, Order, Origin, Positions, Provenance, Receipt, Timestamp,
+};
 
 struct Deliveries {
     source: Arc<str>,
@@ -33,32 +35,23 @@ pub fn of(received: Vec<Received>, source: Arc<str>, now: Timestamp) -> Batch {
 }
 
 impl Origin for Deliveries {
-    fn source(&self, _: &Message) -> &str {
-        &self.source
+    fn provenance(&self, message: &Message) -> Provenance<'_> {
+        let Details { identity, attributes, .. } = &self.details[message.tag as usize];
+        Provenance {
+            source: &self.source,
+            arrived: identity.sent,
+            order: if is_fifo(&self.source) { Order::Kept } else { Order::Lost(identity.sent) },
+            attributes: Attributes::Json(attributes.as_deref().unwrap_or_default().as_bytes()),
+            ..Provenance::default()
+        }
     }
 
     fn place(&self, message: &Message, _: usize) -> String {
         self.details[message.tag as usize].id.clone()
     }
 
-    fn arrived(&self, message: &Message) -> Timestamp {
-        self.details[message.tag as usize].identity.sent
-    }
-
-    fn sent(&self, message: &Message) -> Option<Timestamp> {
-        Some(self.arrived(message))
-    }
-
-    fn order(&self, message: &Message) -> Order {
-        if is_fifo(&self.source) { Order::Kept } else { Order::Lost(self.arrived(message)) }
-    }
-
-    fn identity(&self, message: &Message) -> Option<Identity> {
-        Some(self.details[message.tag as usize].identity)
-    }
-
-    fn attributes(&self, message: &Message) -> Option<&str> {
-        self.details[message.tag as usize].attributes.as_deref()
+    fn receipt(&self, message: &Message) -> Option<Receipt> {
+        Some(Receipt::Message(self.details[message.tag as usize].identity))
     }
 
     /// The receipt handle, which is some 400 bytes on AWS, is most of it.

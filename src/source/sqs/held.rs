@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::record::MessageId;
+use crate::model::MessageId;
 
 /// SQS hides a message for at most twelve hours from its receipt.
 pub const LONGEST_HIDING: Duration = Duration::from_secs(12 * 3600 - 60);

@@ -22,13 +22,15 @@ use tokio::time::Instant;
 
 pub use self::address::{Address, is_fifo};
 use self::pump::{Command, Output, Pump};
+
 #[cfg(test)]
 pub use self::queue::Reply;
 pub use self::queue::{AwsQueue, NoQueue, Queue, Received};
 use super::aws::{self, Failure};
-use super::{Delivery, Event, Source};
+use super::{Event, Source};
 use crate::meter::Meter;
-use crate::record::{MessageId, Positions, World};
+use crate::model::{MessageId, Positions};
+use crate::runtime::World;
 
 /// Replies are gathered for this long, since decoding ten messages at a time is slow.
 const GATHERING: Duration = Duration::from_millis(20);
@@ -91,6 +93,7 @@ pub struct Sqs {
     output: UnboundedReceiver<Output>,
     gathered: Vec<Received>,
     gathered_bytes: usize,
+    buffer_bytes: usize,
     /// What came after the gathered messages.
     following: Option<Result<Event>>,
 }
@@ -100,7 +103,20 @@ impl Sqs {
         let ((commands, inbox), (outbox, output)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         let idle = Some((Pump::new(queue.clone(), settings, world.clone(), meter, outbox), inbox));
         let (name, running, gathered) = (name.into(), JoinSet::new(), Vec::new());
-        Self { queue, name, world, idle, running, commands, output, gathered, gathered_bytes: 0, following: None }
+        let buffer_bytes = settings.buffer_bytes;
+        Self {
+            queue,
+            name,
+            world,
+            buffer_bytes,
+            idle,
+            running,
+            commands,
+            output,
+            gathered,
+            gathered_bytes: 0,
+            following: None,
+        }
     }
 
     /// Puts a Lambda trigger's messages before the queue's.
@@ -131,8 +147,8 @@ impl Sqs {
 
 #[async_trait]
 impl Source for Sqs {
-    fn delivery(&self) -> Delivery {
-        Delivery::Queue
+    fn buffer_bytes(&self) -> usize {
+        self.buffer_bytes
     }
 
     async fn seek(&mut self, _: &Positions) -> Result<()> {

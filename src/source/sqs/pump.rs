@@ -15,7 +15,8 @@ use super::pacing::{Load, MOST_HELD, Pacing, Verdict};
 use super::queue::{BATCH, Queue, Received, Reply};
 use super::{Ending, Settings};
 use crate::meter::{Backlog, Counts, Meter};
-use crate::record::{Backoff, MessageId, Timestamp, World};
+use crate::model::{MessageId, Timestamp};
+use crate::runtime::{Backoff, World};
 use crate::source::Rationed;
 use crate::source::aws::Failure;
 

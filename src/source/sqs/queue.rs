@@ -18,7 +18,8 @@ use base64::engine::general_purpose::STANDARD;
 
 use super::Address;
 use crate::meter::Meter;
-use crate::record::{Timestamp, World};
+use crate::model::Timestamp;
+use crate::runtime::World;
 use crate::source::aws::{self, Failure};
 
 /// The most messages or entries in one call.

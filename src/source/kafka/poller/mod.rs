@@ -21,7 +21,8 @@ use super::client::{self, Client, Rebalance};
 use super::partitions::{Check, Partitions};
 use super::position::{PartitionId, Position};
 use super::{Command, Outbox, Settings};
-use crate::record::{Batch, Positions, Timestamp, World};
+use crate::model::{Batch, Positions, Timestamp};
+use crate::runtime::World;
 use crate::source::{Beginning, Event, Rationed};
 
 const BATCH_BYTES: usize = 1 << 20;
@@ -281,7 +282,7 @@ impl<'a> Poller<'a> {
         let hand_on = |(id, builder): (PartitionId, Builder)| {
             let (size, mut batch) = (builder.size(), builder.finish());
             batch.positions.extend(passed.remove(&id).unwrap_or_default());
-            let latest = batch.messages.last().map(|last| batch.origin.arrived(last));
+            let latest = batch.messages.last().map(|last| batch.provenance(last).arrived);
             self.outbox.send(Ok(Event::Batch(batch)), size);
             latest
         };

@@ -1,0 +1,317 @@
+//! What a table is, apart from its files: protocol, columns, partitioning and properties.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use arrow_array::RecordBatch;
+use arrow_schema::Field;
+
+use super::log::actions::{FileFormat, Metadata};
+use super::log::{Protocol, schema};
+use crate::model::{Column, Derivation, Keying, Partition, Type};
+use crate::runtime::World;
+
+/// The version of everything that Alluvium stores beyond plain Delta. See docs/format.md.
+const FORMAT_VERSION: u32 = 2;
+/// What does not parse cannot say which format it is in.
+pub const DAMAGED_OR_LATER: &str = "is damaged and must be restored, or needs a later Alluvium";
+const FORMAT_PROPERTY: &str = "alluvium.formatVersion";
+const ADOPTED_PROPERTY: &str = "alluvium.adopted";
+const DERIVED_PROPERTY: &str = "alluvium.derivedPartitions";
+const KEYING_PROPERTY: &str = "alluvium.keying";
+const BLANK_PROPERTY: &str = "alluvium.blank";
+const VECTORS_PROPERTY: &str = "delta.enableDeletionVectors";
+const DEFAULT_CHECKPOINT_INTERVAL: u64 = 100;
+const MAPPING_MODE: &str = "delta.columnMapping.mode";
+const MAPPING_ID: &str = "delta.columnMapping.id";
+const MAPPING_NAME: &str = "delta.columnMapping.physicalName";
+const MAPPING_MAX_ID: &str = "delta.columnMapping.maxColumnId";
+pub const PARQUET_FIELD_ID: &str = parquet::arrow::PARQUET_FIELD_ID_META_KEY;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Definition {
+    pub(super) protocol: Protocol,
+    pub(super) metadata: Metadata,
+    pub columns: Vec<Column>,
+    pub partitions: Vec<Partition>,
+    pub keying: Keying,
+}
+
+impl Definition {
+    pub(super) fn new(protocol: Protocol, metadata: Metadata) -> Result<Self> {
+        protocol.check_readable()?;
+        ensure!(!metadata.schema_string.is_empty(), "it has no schema yet; let the engine that made it write first");
+        let columns = schema::parse(&metadata.schema_string)?;
+        let derived = metadata.property(DERIVED_PROPERTY).map(serde_json::from_str).transpose();
+        let derived: BTreeMap<String, Derivation> =
+            derived.with_context(|| format!("its property {DERIVED_PROPERTY} {DAMAGED_OR_LATER}"))?.unwrap_or_default();
+        let partition = |name: &String| {
+            let index = Column::find(&columns, name)
+                .with_context(|| format!("its partition column {name:?} is not in its schema"))?;
+            Ok(Partition { column: columns[index].name.clone(), derivation: derived.get(name).cloned() })
+        };
+        let partitions = metadata.partition_columns.iter().map(partition).collect::<Result<_>>()?;
+        let keying = metadata.property(KEYING_PROPERTY).map(serde_json::from_str).transpose();
+        let keying =
+            keying.with_context(|| format!("its property {KEYING_PROPERTY} {DAMAGED_OR_LATER}"))?.unwrap_or_default();
+        Ok(Self { protocol, metadata, columns, partitions, keying })
+    }
+
+    /// A new table, at the lowest protocol that its columns allow.
+    pub fn create(columns: &[Column], partitions: &[Partition], world: &World) -> Result<Self> {
+        let name = |partition: &Partition| {
+            Column::find(columns, &partition.column).map_or(&partition.column, |index| &columns[index].name).clone()
+        };
+        let derived: BTreeMap<_, _> =
+            partitions.iter().filter_map(|partition| Some((name(partition), partition.derivation.as_ref()?))).collect();
+        let mut configuration = BTreeMap::from([(FORMAT_PROPERTY.to_owned(), Some(FORMAT_VERSION.to_string()))]);
+        if !derived.is_empty() {
+            configuration.insert(DERIVED_PROPERTY.to_owned(), Some(serde_json::to_string(&derived)?));
+        }
+        let metadata = Metadata {
+            id: world.uuid().to_string(),
+            name: None,
+            description: None,
+            format: FileFormat { provider: "parquet".to_owned(), options: BTreeMap::new() },
+            schema_string: String::new(),
+            partition_columns: partitions.iter().map(name).collect(),
+            configuration,
+            created_time: Some(world.now().millis()),
+        };
+        Self {
+            protocol: Protocol::LOWEST,
+            metadata,
+            columns: Vec::new(),
+            partitions: Vec::new(),
+            keying: Keying::default(),
+        }
+        .with_columns(columns, world)
+    }
+
+    /// This table once it has grown to `columns`.
+    pub fn with_columns(&self, columns: &[Column], world: &World) -> Result<Self> {
+        if columns == self.columns {
+            return Ok(self.clone());
+        }
+        let (mut columns, mut metadata) = (columns.to_vec(), self.metadata.clone());
+        if self.is_mapped() {
+            let used =
+                columns.iter().flat_map(Column::walk).filter_map(|column| column.metadata.get(MAPPING_ID)?.as_i64());
+            let mut last_id =
+                used.chain(metadata.property(MAPPING_MAX_ID).and_then(|id| id.parse().ok())).max().unwrap_or(0);
+            assign_physical_names(&mut columns, &mut last_id, world);
+            metadata.configuration.insert(MAPPING_MAX_ID.to_owned(), Some(last_id.to_string()));
+        }
+        metadata.schema_string = schema::to_json(&columns).to_string();
+        let has_ntz = columns.iter().flat_map(Column::walk).any(|column| column.kind == Type::TimestampNtz);
+        Self::new(if has_ntz { self.protocol.with("timestampNtz") } else { self.protocol.clone() }, metadata)
+    }
+
+    /// A table that exists only to hold positions. Its first rows choose its columns anew.
+    pub(super) fn blank(columns: &[Column], world: &World) -> Result<Self> {
+        let placeholder = [Column::new("_rescued_data", Type::String)];
+        let mut blank = Self::create(if columns.is_empty() { &placeholder } else { columns }, &[], world)?;
+        blank.set(BLANK_PROPERTY, "true".to_owned());
+        Ok(blank)
+    }
+
+    pub fn is_blank(&self) -> bool {
+        self.metadata.is_on(BLANK_PROPERTY)
+    }
+
+    /// A new table that takes over a blank one's identity, if there is one.
+    pub(super) fn in_place_of(mut self, blank: Option<&Arc<Self>>) -> Self {
+        if let Some(blank) = blank {
+            let mut configuration = blank.metadata.configuration.clone();
+            configuration.remove(BLANK_PROPERTY);
+            self.metadata.configuration.append(&mut configuration);
+            (self.metadata.id, self.keying) = (blank.metadata.id.clone(), blank.keying.clone());
+            if blank.protocol != Protocol::LOWEST {
+                let needs_ntz = self.protocol.has("timestampNtz");
+                self.protocol = if needs_ntz { blank.protocol.with("timestampNtz") } else { blank.protocol.clone() };
+            }
+        }
+        self
+    }
+
+    fn set(&mut self, property: &str, value: String) {
+        self.metadata.configuration.insert(property.to_owned(), Some(value));
+    }
+
+    pub fn with_keying(mut self, keying: Keying) -> Result<Self> {
+        self.set(KEYING_PROPERTY, serde_json::to_string(&keying)?);
+        Ok(Self { keying, ..self })
+    }
+
+    pub fn with_deletion_vectors(mut self) -> Self {
+        self.set(VECTORS_PROPERTY, "true".to_owned());
+        Self { protocol: self.protocol.with("deletionVectors"), ..self }
+    }
+
+    pub fn has_deletion_vectors(&self) -> bool {
+        self.protocol.has("deletionVectors") && self.metadata.is_on(VECTORS_PROPERTY)
+    }
+
+    pub fn check_upsertable(&self) -> Result<()> {
+        for (property, feature) in
+            [("delta.enableChangeDataFeed", "changeDataFeed"), ("delta.appendOnly", "appendOnly")]
+        {
+            ensure!(
+                !self.metadata.is_on(property),
+                "it uses the Delta feature {feature}, which upserts cannot honour; set {property} to false, or use another table"
+            );
+        }
+        Ok(())
+    }
+
+    /// How long a replaced file is kept.
+    pub(super) fn file_retention(&self) -> Result<Duration> {
+        Ok(self.metadata.interval("delta.deletedFileRetentionDuration")?.unwrap_or(Duration::from_secs(7 * 86_400)))
+    }
+
+    pub fn checkpoint_interval(&self) -> u64 {
+        let interval = self.metadata.property("delta.checkpointInterval").and_then(|text| text.trim().parse().ok());
+        interval.filter(|interval| *interval > 0).unwrap_or(DEFAULT_CHECKPOINT_INTERVAL)
+    }
+
+    pub fn id(&self) -> &str {
+        &self.metadata.id
+    }
+
+    /// Whether Alluvium made the table.
+    pub fn is_ours(&self) -> bool {
+        self.metadata.property(FORMAT_PROPERTY).is_some() && !self.metadata.is_on(ADOPTED_PROPERTY)
+    }
+
+    pub fn is_in_format_1(&self) -> bool {
+        self.metadata.property(FORMAT_PROPERTY) == Some("1")
+    }
+
+    /// With the format's version, so that an earlier Alluvium refuses the table instead of missing its positions.
+    pub(super) fn in_current_format(&self) -> Cow<'_, Self> {
+        let (stored, current) = (self.metadata.property(FORMAT_PROPERTY), FORMAT_VERSION.to_string());
+        if stored == Some(&current) {
+            return Cow::Borrowed(self);
+        }
+        let mut migrated = self.clone();
+        if stored.is_none() {
+            migrated.set(ADOPTED_PROPERTY, "true".to_owned());
+        }
+        migrated.set(FORMAT_PROPERTY, current);
+        Cow::Owned(migrated)
+    }
+
+    pub(super) fn check_writable(&self) -> Result<()> {
+        if let Some(version) = self.metadata.property(FORMAT_PROPERTY) {
+            ensure!(
+                version.parse().is_ok_and(|version: u32| version <= FORMAT_VERSION),
+                "a later Alluvium wrote it (format {version}); upgrade this one"
+            );
+        }
+        self.protocol.check_writable(&self.metadata, &self.columns)
+    }
+
+    /// Whether files written for one are right for the other.
+    pub fn same_layout(&self, other: &Self) -> bool {
+        self.columns == other.columns
+            && self.partitions == other.partitions
+            && self.is_mapped() == other.is_mapped()
+            && self.is_blank() == other.is_blank()
+            && self.keying == other.keying
+    }
+
+    fn is_mapped(&self) -> bool {
+        let mode = self.metadata.property(MAPPING_MODE);
+        self.protocol.has("columnMapping") && mode.is_some_and(|mode| !mode.eq_ignore_ascii_case("none"))
+    }
+
+    /// In column mapping's `name` mode, a file's field ids mean nothing.
+    pub(super) fn is_mapped_by_id(&self) -> bool {
+        self.metadata.property(MAPPING_MODE).is_some_and(|mode| mode.eq_ignore_ascii_case("id"))
+    }
+
+    /// The column's name in files, statistics and partition values.
+    pub(super) fn physical_name<'c>(&self, column: &'c Column) -> &'c str {
+        column
+            .metadata
+            .get(MAPPING_NAME)
+            .and_then(|name| name.as_str())
+            .filter(|_| self.is_mapped())
+            .unwrap_or(&column.name)
+    }
+
+    pub(super) fn field_id(&self, column: &Column) -> Option<String> {
+        column.metadata.get(MAPPING_ID).filter(|_| self.is_mapped()).map(ToString::to_string)
+    }
+
+    pub(super) fn physical_field(&self, column: &Column) -> Field {
+        let kind = column.kind.arrow_type(&|inner| self.physical_field(inner));
+        let id: HashMap<_, _> = self.field_id(column).map(|id| (PARQUET_FIELD_ID.to_owned(), id)).into_iter().collect();
+        Field::new(self.physical_name(column), kind, column.nullable).with_metadata(id)
+    }
+
+    pub(super) fn is_partition(&self, column: &Column) -> bool {
+        self.partitions.iter().any(|partition| partition.column == column.name)
+    }
+
+    /// The indices of the partition columns, in the order of the partitioning.
+    pub(super) fn partition_indices(&self) -> Vec<usize> {
+        self.partitions.iter().filter_map(|partition| Column::find(&self.columns, &partition.column)).collect()
+    }
+
+    /// The columns that files hold.
+    pub(super) fn data_columns(&self) -> impl Iterator<Item = &Column> {
+        self.columns.iter().filter(|column| self.is_stored(column))
+    }
+
+    /// Rows of all columns, less those that files do not hold.
+    pub(super) fn stored_of(&self, rows: &RecordBatch) -> Result<RecordBatch> {
+        let stored: Vec<_> = (0..self.columns.len()).filter(|index| self.is_stored(&self.columns[*index])).collect();
+        Ok(rows.project(&stored)?)
+    }
+
+    fn is_stored(&self, column: &Column) -> bool {
+        !self.is_partition(column) && column.kind != Type::Void
+    }
+}
+
+fn assign_physical_names(columns: &mut [Column], last_id: &mut i64, world: &World) {
+    fn inside(kind: &mut Type, last_id: &mut i64, world: &World) {
+        match kind {
+            Type::Struct(columns) => assign_physical_names(columns, last_id, world),
+            other => other.children_mut().iter_mut().for_each(|child| inside(&mut child.kind, last_id, world)),
+        }
+    }
+    for column in columns {
+        if !column.metadata.contains_key(MAPPING_ID) {
+            *last_id += 1;
+            column.metadata.insert(MAPPING_ID.to_owned(), (*last_id).into());
+            column.metadata.insert(MAPPING_NAME.to_owned(), format!("col-{}", world.uuid()).into());
+        }
+        inside(&mut column.kind, last_id, world);
+    }
+}
+
+impl Definition {
+    /// What `basis` becomes with these columns. `partitions` are for a table that has no layout yet.
+    pub fn grown(
+        basis: Option<&Arc<Self>>,
+        columns: &[Column],
+        partitions: &[Partition],
+        world: &World,
+    ) -> Result<Arc<Self>> {
+        Ok(match basis.filter(|basis| !basis.is_blank()) {
+            Some(layout) if layout.columns == columns => layout.clone(),
+            Some(layout) => Arc::new(layout.with_columns(columns, world)?),
+            None => Arc::new(Self::create(columns, partitions, world)?.in_place_of(basis)),
+        })
+    }
+
+    /// For a commit with no rows. If there is no table yet, it is made blank.
+    pub fn or_blank(basis: Option<&Arc<Self>>, columns: &[Column], world: &World) -> Result<Arc<Self>> {
+        basis.cloned().map_or_else(|| Self::blank(columns, world).map(Arc::new), Ok)
+    }
+}

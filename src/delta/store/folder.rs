@@ -1,0 +1,67 @@
+//! What only a table in a folder needs.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use super::{Store, StoredObject};
+use crate::delta::NOTES;
+use crate::model::Timestamp;
+
+impl StoredObject {
+    /// The name that a staging file was to get. A write that is killed leaves one, as `NAME#1`.
+    pub fn staged_as(&self) -> Option<&str> {
+        let (name, number) = self.path.rsplit_once('#')?;
+        number.parse::<u32>().is_ok().then_some(name)
+    }
+}
+
+impl Store {
+    fn folder(&self) -> Option<&Path> {
+        Some(Path::new(self.identity())).filter(|root| root.is_absolute())
+    }
+
+    /// False for what a folder only links to.
+    pub fn contains(&self, relative: &str) -> bool {
+        self.folder()
+            .is_none_or(|root| root.join(relative).canonicalize().is_ok_and(|real| real == root.join(relative)))
+    }
+
+    /// The staging files outside the log. No listing shows them.
+    pub(super) fn staged(&self) -> Vec<StoredObject> {
+        let Some(root) = self.folder() else { return Vec::new() };
+        let object = |entry: walkdir::DirEntry| {
+            let path = entry.path().strip_prefix(root).ok()?.to_str().filter(|path| path.contains('#'))?.to_owned();
+            let file = entry.metadata().ok().filter(std::fs::Metadata::is_file)?;
+            let modified = chrono::DateTime::<chrono::Utc>::from(file.modified().ok()?).timestamp_micros();
+            Some(StoredObject { path, size: file.len(), modified: Timestamp(modified), tag: None })
+        };
+        let walk =
+            |folder| walkdir::WalkDir::new(folder).into_iter().filter_entry(|entry| entry.file_name() != "_delta_log");
+        walk(root.to_owned())
+            .chain(walk(root.join(NOTES)))
+            .flatten()
+            .filter_map(object)
+            .filter(|object| object.staged_as().is_some())
+            .collect()
+    }
+
+    /// False if it is no staging file.
+    pub(super) fn delete_if_staged(&self, object: &StoredObject) -> Result<bool> {
+        let Some(root) = self.folder().filter(|_| object.staged_as().is_some()) else { return Ok(false) };
+        match std::fs::remove_file(root.join(&object.path)) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(true),
+            outcome => outcome.map(|()| true).with_context(|| format!("cannot delete {}/{}", self.name, object.path)),
+        }
+    }
+
+    /// A folder inside the table may have permissions of its own.
+    pub fn check_folder(&self, relative: &str) -> Result<()> {
+        let Some(folder) = self.folder().map(|root| root.join(relative)).filter(|folder| folder.is_dir()) else {
+            return Ok(());
+        };
+        tempfile::tempfile_in(folder)
+            .map(drop)
+            .with_context(|| format!("cannot write in {}/{relative}; check its permissions", self.name))
+    }
+}

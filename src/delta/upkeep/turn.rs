@@ -1,0 +1,43 @@
+//! A turn for a compaction that keeps losing.
+//!
+//! Carrying masks over takes more requests than an upsert does, so a writer that commits without a
+//! pause always gets in first. The compaction then says so in the log, and writers wait a moment.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::time::{Instant, sleep};
+
+use crate::delta::{Proposal, Table};
+use crate::model::{TableField, Timestamp};
+
+const LONGEST_TURN: Duration = Duration::from_secs(3);
+const BETWEEN_LOOKS: Duration = Duration::from_millis(100);
+
+impl Proposal {
+    pub(super) fn ask_for_turn(&mut self, now: Timestamp) {
+        self.stamp([(TableField::Turn, now.millis())]);
+    }
+
+    pub(super) fn end_turn(&mut self) {
+        self.stamp([(TableField::Turn, 0)]);
+    }
+}
+
+impl Table {
+    /// Each request is waited for once, so a compaction that has died costs one turn.
+    pub(in crate::delta) async fn give_way(&mut self) -> Result<()> {
+        let asked = |table: &Self| table.stored(TableField::Turn).unwrap_or(0);
+        let (request, until) = (asked(self), Instant::now() + LONGEST_TURN);
+        if self.world().now().millis().abs_diff(request) > 60_000
+            || std::mem::replace(&mut self.turn_given, request) == request
+        {
+            return Ok(());
+        }
+        while asked(self) == request && Instant::now() < until {
+            sleep(BETWEEN_LOOKS).await;
+            self.log.catch_up().await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,131 @@
+//! A batch's records as rows of one table.
+//!
+//! Decoding is a function of a batch and a [`Target`], so batches are decoded side by side. It is
+//! optimistic: a batch is read once, straight into columns, and only one that might change the
+//! schema is handed back for inference.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use arrow_array::RecordBatch;
+
+use super::avro::Datum;
+use super::change::Shape;
+use super::rows::{Certainty, Extras, Refusal, Rows};
+use super::unpack::{Place, Rejected, Sink, Unpacker};
+use super::{BATCH_CELLS, OnBadRecord, Options};
+use crate::model::{Batch, DeadLetter, RECORD_OVERHEAD};
+use crate::schema::Target;
+
+/// Why a batch must be decoded again.
+pub enum Retry {
+    /// It may change the schema.
+    Infer,
+    AddRescueColumn,
+    /// This many messages already fill more memory than a batch may.
+    TooLarge(usize),
+}
+
+pub struct Decoded {
+    pub rows: RecordBatch,
+    pub letters: Vec<DeadLetter>,
+    /// Rows that have something in `_rescued_data`.
+    pub rescued: usize,
+    /// Fields that were left out.
+    pub ignored: BTreeSet<String>,
+    /// With [`OnBadRecord::Fail`]: the first bad message's index, and what is wrong. The rows are
+    /// those of the messages before it.
+    pub halted: Option<(usize, DeadLetter)>,
+}
+
+pub fn decode_rows(
+    batch: &Batch,
+    options: &Options,
+    target: &Target,
+    certainty: Certainty,
+) -> Result<Result<Decoded, Retry>> {
+    let rows = Rows::new(target, certainty, super::avro::count_messages(batch).min(BATCH_CELLS / 64));
+    let mut sink = Decoding { rows, letters: Vec::new(), options, extras: Extras::default() };
+    let (mut unpacker, mut halted, mut cells, mut before) = (Unpacker::new(options), None, 0, 0);
+    for index in 0..batch.messages.len() {
+        let place = Place::of(batch, index);
+        cells += sink.rows.take_cells();
+        if !place.provenance.continues {
+            if cells + (unpacker.unpacked_bytes + sink.letters.len() * RECORD_OVERHEAD) / 8 > BATCH_CELLS {
+                return Ok(Err(Retry::TooLarge(index)));
+            }
+            before = sink.rows.len();
+        }
+        sink.extras = options.extras(&place);
+        match unpacker.message(&place, &mut sink) {
+            Err(Refusal::NeedsInference) => return Ok(Err(Retry::Infer)),
+            Err(Refusal::NeedsRescueColumn) => return Ok(Err(Retry::AddRescueColumn)),
+            Ok(()) | Err(Refusal::Bad(_)) => {}
+        }
+        if options.on_bad_record == OnBadRecord::Fail && !sink.letters.is_empty() {
+            sink.rows.truncate(before);
+            halted = sink.letters.drain(..).next().map(|letter| (batch.cut_before(index), letter));
+            break;
+        }
+    }
+    let (rows, rescued, ignored) = sink.rows.finish()?;
+    Ok(Ok(Decoded { rows, letters: sink.letters, rescued, ignored, halted }))
+}
+
+/// Grows the target to hold the batch's records.
+pub fn infer_schema(batch: &Batch, options: &Options, target: &mut Target) {
+    let (mut unpacker, mut sink) = (Unpacker::new(options), Inferring { target, options });
+    for index in 0..batch.messages.len() {
+        // Inference refuses nothing but bad records, and those are not its concern.
+        let _ = unpacker.message(&Place::of(batch, index), &mut sink);
+    }
+    target.refresh();
+}
+
+struct Decoding<'a> {
+    rows: Rows<'a>,
+    letters: Vec<DeadLetter>,
+    options: &'a Options,
+    extras: Extras,
+}
+
+impl Sink for Decoding<'_> {
+    #[inline]
+    fn record(&mut self, text: &[u8], _: &Place) -> Result<(), Refusal> {
+        self.rows.push(text, &self.extras)
+    }
+
+    #[inline]
+    fn datum(&mut self, datum: Datum) -> bool {
+        self.rows.push_avro(datum, &self.extras)
+    }
+
+    fn typed(&mut self, shape: &Shape) -> Result<(), Refusal> {
+        if self.rows.may_need(self.options.columns_of(shape)) { Err(Refusal::NeedsInference) } else { Ok(()) }
+    }
+
+    fn reject(&mut self, rejected: Rejected, place: &Place) {
+        self.letters.push(self.options.letter(place, rejected, &self.options.drop));
+    }
+}
+
+struct Inferring<'a> {
+    target: &'a mut Target,
+    options: &'a Options,
+}
+
+impl Sink for Inferring<'_> {
+    fn record(&mut self, text: &[u8], _: &Place) -> Result<(), Refusal> {
+        if self.target.observe(text) { Ok(()) } else { Err(Refusal::Bad(String::new())) }
+    }
+
+    fn typed(&mut self, shape: &Shape) -> Result<(), Refusal> {
+        self.target.refresh();
+        if self.target.lacks(self.options.columns_of(shape)) {
+            self.target.suggest(self.options.columns_of(shape).cloned().collect());
+        }
+        Ok(())
+    }
+
+    fn reject(&mut self, _: Rejected, _: &Place) {}
+}

@@ -1,0 +1,282 @@
+//! One table's events as a [`ChangeBatch`]. Each pass over them runs on all cores.
+//!
+//! Decoding is optimistic, as for appends: inference sees the rows only if one might change the schema.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use anyhow::Result;
+use bytes::Bytes;
+use foldhash::{HashMap, HashMapExt};
+use futures::future::try_join_all;
+
+use super::chunks::Chunks;
+use super::destination::is_rank_column;
+use super::keying::keying;
+use super::keys::{abandoned_key, read};
+use super::rows::Decoding;
+use super::values::Seen;
+use super::{Action, Destination, Events, mongo};
+use crate::format::{Certainty, Retry};
+use crate::merge::{Change, ChangeBatch, Dialect, Op, TypedRow, Wanted};
+use crate::model::{Column, KeyHash, Order, Rank, Style, Type, fold_name, fold_names};
+use crate::runtime::World;
+use crate::schema::{RESCUED, SOURCE, Target};
+
+pub struct ChangeDecoder {
+    pub(super) read: Arc<ReadEvents>,
+    pub(super) batch: Arc<ChangeBatch>,
+    pub(super) ignored: BTreeSet<String>,
+    pub(super) seen: Seen,
+    pub(super) world: World,
+    /// The target before inference saw any row.
+    base: Target,
+}
+
+/// The events, each with its action.
+#[derive(Clone)]
+pub struct ReadEvents {
+    pub events: Events,
+    pub actions: Chunks<Action>,
+    pub table: Arc<Destination>,
+    pub target: Target,
+    /// Those of its columns that are arrays.
+    pub arrays: Vec<Column>,
+    /// A row that the fold made has not fitted, so each is tried as it is made.
+    pub is_strict: bool,
+}
+
+/// One chunk's actions and keys.
+type Part = (Vec<Action>, Vec<Option<Bytes>>, Seen);
+
+impl ChangeDecoder {
+    pub async fn new(events: Events, table: Destination, world: &World) -> Result<Self> {
+        let (events, table) = world.compute(move || with_key(events, table)).await?;
+        let (parts, seen) = read_all(&events, &table, world).await?;
+        let (shared, destination) = (events.clone(), table.clone());
+        let choose_columns = move || {
+            let keys = parts.iter().flat_map(|(_, keys, _)| keys.iter().flatten());
+            let target = destination
+                .target_for(shared.iter().zip(parts.iter().flat_map(|(actions, ..)| actions)), keys.clone())?;
+            let of_key =
+                keys.clone().next().map(|_| target.of_key(&destination.keying.key).map(Arc::new)).transpose()?;
+            drop(keys);
+            Ok((target, of_key, parts))
+        };
+        let (target, of_key, parts) = world.compute(choose_columns).await?;
+        let hash =
+            |((mut actions, keys, _), events): (Part, &Arc<Vec<_>>)| {
+                let (events, of_key, options) = (events.clone(), of_key.clone(), table.options.clone());
+                world.compute(move || {
+                    let hashes =
+                        match &of_key {
+                            Some(target) => Decoding { options: &options, target, certainty: Certainty::Inferred }
+                                .hashes(&events, &keys, &mut actions)?,
+                            None => vec![None; events.len()],
+                        };
+                    let unkeyed = events
+                        .iter()
+                        .zip(&hashes)
+                        .zip(&mut actions)
+                        .filter(|((event, hash), _)| event.is_implied && hash.is_none());
+                    unkeyed.for_each(|(_, action)| *action = Action::Skip);
+                    Ok((Arc::new(actions), hashes))
+                })
+            };
+        let (actions, hashes): (Vec<_>, Vec<_>) =
+            try_join_all(parts.into_iter().zip(&events.0).map(hash)).await?.into_iter().unzip();
+        let read = Arc::new(ReadEvents {
+            events,
+            actions: Chunks(actions),
+            table,
+            target: target.clone(),
+            arrays: Vec::new(),
+            is_strict: false,
+        });
+        let shared = read.clone();
+        let batch = Arc::new(world.compute(move || Ok(shared.batch(hashes))).await?);
+        let mut this = Self { read, batch, ignored: BTreeSet::new(), seen, world: world.clone(), base: target };
+        this.decode(Arc::default(), false).await?;
+        Ok(this)
+    }
+
+    pub fn batch(&self) -> &ChangeBatch {
+        &self.batch
+    }
+
+    pub fn dialect(&self) -> &dyn Dialect {
+        &*self.read
+    }
+
+    pub fn key(&self) -> &[String] {
+        &self.read.table.keying.key
+    }
+
+    /// The table's columns to read of the wanted rows.
+    pub fn stored_columns(&self, wanted: &Wanted) -> Vec<Column> {
+        let (table, mut names) = (&self.read.table, fold_names(&Vec::from_iter(wanted.columns.iter().cloned())));
+        names.extend([RESCUED].into_iter().chain(wanted.has_documents.then_some(mongo::DOCUMENT)).map(str::to_owned));
+        let is_sent = |column: &Column| !(is_rank_column(column) || (table.options.metadata && column.name == SOURCE));
+        let is_wanted =
+            |column: &&Column| (wanted.is_whole && is_sent(column)) || names.contains(&fold_name(&column.name));
+        table.columns.iter().filter(is_wanted).cloned().collect()
+    }
+
+    /// Decodes the rows that a fold has `made`, and the events' own unless they are decoded for these columns already.
+    /// Grows the target as they need.
+    pub(super) async fn decode(
+        &mut self,
+        made: Arc<Vec<(usize, Bytes)>>,
+        mut has_ops: bool,
+    ) -> Result<Vec<Result<TypedRow, String>>> {
+        let (mut certainty, mut retry) = (Certainty::Tentative, None);
+        if self.read.table.keying.style == Some(Style::Documents) {
+            let own = self.read.actions.iter().filter_map(Action::row).filter(|_| !has_ops);
+            let special: Vec<_> =
+                own.chain(made.iter().map(|(_, row)| row)).flat_map(|row| mongo::columns(row)).collect();
+            if self.read.target.lacks(special.iter()) {
+                self.base.suggest(special);
+                (Arc::make_mut(&mut self.read).target, retry) = (self.base.clone(), Some(Retry::Infer));
+            }
+        }
+        loop {
+            has_ops &= retry.is_none();
+            match retry.take() {
+                Some(Retry::AddRescueColumn) => Arc::make_mut(&mut self.read).target.add_rescue_column()?,
+                Some(_) => {
+                    let (read, made) = (self.read.clone(), made.clone());
+                    let target = self.world.compute(move || Ok(read.inferred(&made))).await?;
+                    (Arc::make_mut(&mut self.read).target, certainty) = (target, Certainty::Inferred);
+                }
+                None => {}
+            }
+            let (read, texts) = (self.read.clone(), made.clone());
+            let rows = self.world.compute(move || {
+                read.decoding(certainty)
+                    .rows(&texts.iter().map(|(index, row)| (&read.events[*index], row.clone())).collect::<Vec<_>>())
+            });
+            let decode = |chunk: usize| {
+                let read = self.read.clone();
+                self.world.compute(move || read.decoding(certainty).ops(&read.events.0[chunk], &read.actions.0[chunk]))
+            };
+            let chunks = if has_ops { 0 } else { self.read.events.0.len() };
+            let (rows, ops) = futures::try_join!(rows, try_join_all((0..chunks).map(decode)))?;
+            let ((rows, ignored), ops) = match (rows, ops.into_iter().collect::<Result<Vec<_>, _>>()) {
+                (Ok(rows), Ok(ops)) => (rows, ops),
+                (Err(why), _) | (_, Err(why)) => {
+                    retry = Some(why);
+                    continue;
+                }
+            };
+            self.ignored.extend(ignored);
+            let mut changes = Arc::make_mut(&mut self.batch).changes.iter_mut();
+            for (ops, ignored) in ops {
+                ops.into_iter().zip(&mut changes).for_each(|(op, change)| change.op = op);
+                self.ignored.extend(ignored);
+            }
+            let has_rows = || {
+                rows.iter().any(Result::is_ok)
+                    || self.batch.changes.iter().any(|change| matches!(change.op, Op::Put(Some(_))))
+            };
+            if !self.read.table.columns.is_empty()
+                || !has_rows()
+                || !Arc::make_mut(&mut self.read).target.complete(1)?
+            {
+                let read = Arc::make_mut(&mut self.read);
+                read.arrays = read
+                    .target
+                    .columns
+                    .iter()
+                    .filter(|column| matches!(column.kind, Type::Array(_)))
+                    .cloned()
+                    .collect();
+                return Ok(rows);
+            }
+            has_ops = false;
+        }
+    }
+}
+
+/// Settles the table's key, and adds the deletes that follow from it.
+fn with_key(mut events: Events, mut table: Destination) -> Result<(Events, Arc<Destination>)> {
+    if table.options.is_keyed() {
+        table.keying = keying(&events, &table);
+    }
+    table.check_options()?;
+    let abandoned = |event| abandoned_key(event, &table.keying.key);
+    if !table.options.key.is_empty() && events.iter().any(|event| abandoned(event).is_some()) {
+        events = events.iter().flat_map(|event| [event.clone()].into_iter().chain(abandoned(event))).collect();
+    }
+    Ok((events, Arc::new(table)))
+}
+
+/// A chunk with a decimal that could be read in two ways is read again, by what all of them have shown.
+async fn read_all(events: &Events, table: &Arc<Destination>, world: &World) -> Result<(Vec<Part>, Seen)> {
+    let read = |chunk: usize, seen: &Seen| {
+        let (events, table, seen) = (events.0[chunk].clone(), table.clone(), seen.clone());
+        world.compute(move || {
+            let mut converters = table.converters();
+            converters.seen = seen;
+            let (actions, keys) = events.iter().map(|event| read(event, &table, &mut converters)).unzip();
+            Ok((actions, keys, converters.seen))
+        })
+    };
+    let mut seen = Seen::default();
+    let mut parts: Vec<Part> = try_join_all((0..events.0.len()).map(|chunk| read(chunk, &seen))).await?;
+    parts.iter().for_each(|(.., own)| seen.add(own));
+    for (chunk, part) in
+        parts.iter_mut().enumerate().filter(|(_, (.., own))| own.has_doubt && !seen.decimals.is_empty())
+    {
+        *part = read(chunk, &seen).await?;
+    }
+    Ok((parts, seen))
+}
+
+impl ReadEvents {
+    pub fn decoding(&self, certainty: Certainty) -> Decoding<'_> {
+        Decoding { options: &self.table.options, target: &self.target, certainty }
+    }
+
+    fn inferred(&self, made: &[(usize, Bytes)]) -> Target {
+        let (mut target, options) = (self.target.clone(), &self.table.options);
+        let own = self
+            .events
+            .iter()
+            .zip(self.actions.iter())
+            .filter_map(|(event, action)| event.row_for(action, options).ok()?);
+        own.for_each(|row| _ = target.observe(&row));
+        target.infer(made.iter().map(|(_, row)| &row[..]));
+        target
+    }
+
+    /// The changes, with their operations still to be decoded.
+    fn batch(&self, hashes: Vec<Vec<Option<KeyHash>>>) -> ChangeBatch {
+        let (options, latest_arrival) = (&self.table.options, self.table.latest_arrival);
+        let (mut keys, mut numbers) = (Vec::new(), HashMap::with_capacity(self.events.len()));
+        let (mut changes, mut last) = (Vec::with_capacity(self.events.len()), latest_arrival.unwrap_or(i64::MIN));
+        for (event, hash) in self.events.iter().zip(hashes.into_iter().flatten()) {
+            let mut rank = event.rank;
+            if event.order == Order::Kept {
+                // This writer's clock may be behind the last one's.
+                last = Rank::writer_arrival(rank.arrival.max(last.saturating_add((!event.is_implied).into())));
+                rank.arrival = last;
+            }
+            let key = hash.map(|hash| *numbers.entry(hash).or_insert_with(|| (keys.len(), keys.push(hash)).0));
+            changes.push(Change {
+                op: Op::Skip,
+                key,
+                rank,
+                order: event.order,
+                logged: event.logged,
+                traits: event.traits(),
+            });
+        }
+        ChangeBatch {
+            changes,
+            keys,
+            latest_arrival,
+            is_forced: options.is_forced,
+            is_filtered: options.rules.filter.is_some(),
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! A table as far as decoding is concerned, and the columns that its events are decoded into.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use anyhow::{Result, bail, ensure};
+use bytes::Bytes;
+use foldhash::HashMap;
+
+use super::debezium::DELETED_FLAG;
+use super::values::FieldConverters;
+use super::{Action, ChangeEvent, mongo};
+use crate::format::{Cdc, Options};
+use crate::json;
+use crate::model::{Column, Keying, Partition, RANK_COLUMNS, Style, TimeUnit, Type, fold_name, fold_names};
+use crate::schema::{SchemaChanges, Target, time};
+
+#[derive(Clone)]
+pub struct Destination {
+    pub options: Arc<Options>,
+    pub changes: SchemaChanges,
+    /// Empty for a table that is still to be made.
+    pub columns: Vec<Column>,
+    pub partitions: Vec<Partition>,
+    pub keying: Keying,
+    /// Its columns' types came from the user or from the database.
+    pub is_ours: bool,
+    /// The options are for many tables, and hold for this one only where it has the fields.
+    pub shares_options: bool,
+    pub latest_arrival: Option<i64>,
+}
+
+impl Destination {
+    /// Whether the change's message should have the table's key. Only a transport with topics has keys.
+    pub(super) fn expects_key(&self, change: &ChangeEvent) -> bool {
+        self.keying.sent
+            && change.route.topic.is_some()
+            && fold_names(&self.options.key) != fold_names(&self.keying.key)
+    }
+
+    pub(super) fn converters(&self) -> FieldConverters<'_> {
+        let (options, columns) = (&self.options, self.columns.iter());
+        let declared = columns.clone().filter(|_| self.is_ours).chain(&options.schema).collect();
+        FieldConverters::new(columns.chain(&options.schema).collect(), declared, options.decimals)
+    }
+
+    /// Fails if the options cannot go with the key.
+    pub(super) fn check_options(&self) -> Result<()> {
+        let is_transformed = |name: &&String| self.options.cdc != Cdc::Off && self.options.rules.writes(name);
+        if let Some(name) = self.keying.key.iter().find(is_transformed) {
+            bail!(
+                "--transform sets {name:?}, which is in the key, so later changes would not find their rows; set another column"
+            );
+        }
+        if let Some(name) = self.keying.key.iter().find(|name| self.options.drop.touches(name)) {
+            bail!(
+                "--drop takes out {name:?}, which is in the key and so must be stored; leave it in, or name other columns with --key"
+            );
+        }
+        let has_own_key = !self.options.key.is_empty() && (!self.shares_options || self.options.has_own_key);
+        ensure!(
+            self.keying.style != Some(Style::Documents) || !has_own_key || self.options.key == [mongo::ID],
+            "MongoDB's deletes and partial updates name their documents only by _id; leave out --key"
+        );
+        let needed = self.options.rules.reads(&self.options.drop);
+        ensure!(
+            self.keying.style != Some(Style::Documents) || needed.is_empty(),
+            "an expression reads {:?}, which --drop keeps out of the table, so it could not be worked out again for \
+             MongoDB's partial updates; leave out the one or the other",
+            needed.spelled()
+        );
+        Ok(())
+    }
+
+    /// The columns to append into, before any record has been seen.
+    pub fn target(&self) -> Result<Target> {
+        Target::new(self.options.schema_settings(self.changes), &self.columns, self.partitions.clone())
+    }
+
+    /// The columns to decode events into, with what schema blocks say of their types. The key's are settled.
+    pub(super) fn target_for<'a>(
+        &self,
+        events: impl Iterator<Item = (&'a ChangeEvent, &'a Action)> + Clone,
+        keys: impl Iterator<Item = &'a Bytes> + Clone,
+    ) -> Result<Target> {
+        let (options, mut partitions) = (&self.options, self.partitions.clone());
+        let mut settings = options.schema_settings(self.changes);
+        let columns: Vec<_> =
+            self.columns.iter().filter(|column| !options.is_keyed() || !is_rank_column(column)).cloned().collect();
+        let declared = &mut settings.declared;
+        declared
+            .retain(|column| !self.shares_options || settings.is_raw || Column::find(&columns, &column.name).is_none());
+        if self.shares_options
+            && !settings.is_raw
+            && (!declared.is_empty() || (columns.is_empty() && !partitions.is_empty()))
+        {
+            // Each field, and whether it has had a value.
+            let mut fields = HashMap::<_, bool>::default();
+            for field in events.clone().filter_map(|(_, action)| json::members(action.row()?).ok()).flatten() {
+                *fields.entry(field.name).or_default() |= field.value != b"null";
+            }
+            let has = |name: &str| {
+                let found =
+                    fields.iter().find(|(field, _)| fold_name(field) == fold_name(name)).map(|(_, valued)| *valued);
+                found.or((options.cdc != Cdc::Off && options.rules.writes(name)).then_some(true))
+            };
+            declared.retain(|column| has(&column.name).is_some());
+            partitions.retain(|partition| {
+                let field = partition.derivation.as_ref().map_or(&partition.column, |derivation| &derivation.of[0]);
+                !columns.is_empty() || has(field) == Some(true) || Column::find(declared, field).is_some()
+            });
+        }
+        let new_keys = columns.is_empty().then(|| keys.clone()).into_iter().flatten().filter(|key| key.contains(&b'.'));
+        let fine_times: BTreeSet<_> = new_keys.flat_map(|key| finer_than_micros(key, TimeUnit::Micros)).collect();
+        let mut suggested: Vec<_> = fine_times.into_iter().map(|name| Column::new(name, Type::String)).collect();
+        if self.keying.style == Some(Style::Documents) {
+            ensure!(
+                columns.is_empty()
+                    || Column::find(&columns, mongo::ID).is_some_and(|index| columns[index].kind == Type::String),
+                "a table of MongoDB documents needs a string column _id; add one, or use a new table"
+            );
+            declared.retain(|column| column.name != mongo::ID);
+            declared.splice(..0, [mongo::ID, mongo::DOCUMENT].map(|name| Column::new(name, Type::String)));
+        } else {
+            let shaped = events.filter(|(event, action)| event.shape.is_some() && !matches!(action, Action::Refuse(_)));
+            let mut shapes: Vec<_> = shaped.filter_map(|(event, _)| event.shape.as_ref()).collect();
+            shapes.dedup_by(|a, b| Arc::ptr_eq(a, b));
+            let columns = shapes.iter().flat_map(|shape| options.columns_of(shape));
+            suggested.extend(columns.filter(|column| column.name != DELETED_FLAG).cloned());
+        }
+        let mut target = Target::new(settings, &columns, partitions)?;
+        target.suggest(suggested);
+        if self.keying.key.iter().any(|name| Column::find(&target.columns, name).is_none()) {
+            target.infer(keys.map(|key| &key[..]));
+            target.settle();
+        }
+        Ok(target)
+    }
+}
+
+pub(super) fn is_rank_column(column: &Column) -> bool {
+    RANK_COLUMNS.contains(&column.name.as_str())
+}
+
+/// The fields of a key that would lose digits as timestamps.
+pub fn finer_than_micros(key: &[u8], unit: TimeUnit) -> Vec<String> {
+    let is_finer = |value: &[u8]| match json::integer(value) {
+        Some(number) => unit == TimeUnit::Nanos && number % 1000 != 0,
+        None => json::string(value).is_some_and(|text| time::is_finer_than_micros(text.as_bytes())),
+    };
+    let fields = json::members(key).unwrap_or_default().into_iter();
+    fields.filter(|field| is_finer(field.value)).map(|field| field.name.into_owned()).collect()
+}

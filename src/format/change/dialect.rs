@@ -1,0 +1,151 @@
+//! What the fold asks of Debezium's events.
+//!
+//! A row is spelled as JSON again only where that is what is worked on: for the rules, for rescued values, and
+//! for MongoDB's documents.
+
+use bytes::Bytes;
+use foldhash::HashSet;
+use serde_json::Value;
+
+use super::decoder::ReadEvents;
+use super::keys::{has_only_key, lost_key};
+use super::rescued::restored;
+use super::rows::Decoding;
+use super::{Action, Body, mongo, toast};
+use crate::format::Certainty;
+use crate::json::{self, members};
+use crate::merge::{Dialect, Lookup, Made, Row, TypedRow};
+use crate::model::{Column, fold_name};
+use crate::schema::{RESCUED, SOURCE};
+
+impl ReadEvents {
+    /// The row as it was sent, or only these of its columns.
+    pub fn text(&self, row: &Row, columns: Option<&[String]>) -> Bytes {
+        let spell = |row: &TypedRow| {
+            let is_wanted = |name: &str| match columns {
+                Some(columns) => name == RESCUED || columns.iter().any(|column| fold_name(column) == fold_name(name)),
+                None => name != SOURCE || !self.table.options.metadata,
+            };
+            json::lines(&row.to_batch(is_wanted)?)
+        };
+        match row {
+            Row::Typed(row) => restored(&spell(row).unwrap_or_default().into()),
+            Row::Encoded(text) => restored(text),
+        }
+    }
+
+    /// The `stored` columns came from the table, and so have been transformed already.
+    fn made(&self, index: usize, text: Bytes, stored: &[String]) -> Made {
+        let event = &self.events[index];
+        let Some(text) = event.shaped(text, stored, &self.table.options)? else { return Ok(None) };
+        if self.is_strict
+            && let Ok(Ok((rows, _))) = self.decoding(Certainty::Tentative).rows(&[(event, text.clone())])
+        {
+            rows.into_iter().try_for_each(|row| row.map(drop))?;
+        }
+        Ok(Some(Row::Encoded(text)))
+    }
+
+    fn missing(&self, index: usize) -> &[String] {
+        if let Action::Complete(_, missing) = &self.actions[index] { missing } else { &[] }
+    }
+
+    fn sent(&self, index: usize) -> &[u8] {
+        self.actions[index].row().map_or(&[], |row| row)
+    }
+
+    fn document_event(&self, index: usize) -> Result<mongo::Event, String> {
+        let event = &self.events[index];
+        let payload = if let Body::Document(payload) = &event.body { &payload[..] } else { &[] };
+        mongo::read(payload, event.key_fields.as_ref().map(|(fields, _)| &fields[..]))
+    }
+}
+
+impl Dialect for ReadEvents {
+    fn sent_columns(&self, index: usize) -> Vec<String> {
+        members(self.sent(index)).unwrap_or_default().into_iter().map(|member| member.name.into_owned()).collect()
+    }
+
+    fn null_arrays(&self, index: usize) -> Vec<String> {
+        let arrays = &self.arrays;
+        let row = (!arrays.is_empty() && self.events[index].may_omit_arrays()).then(|| members(self.sent(index)).ok());
+        let nulls = row.into_iter().flatten().flatten().filter(|member| member.value == b"null");
+        nulls.filter_map(|member| Some(arrays[Column::find(arrays, &member.name)?].name.clone())).collect()
+    }
+
+    fn nulled_array(&self, index: usize, earlier: &Row) -> Option<String> {
+        let arrays = self.null_arrays(index);
+        if matches!(earlier, Row::Typed(row) if !row.has_value(RESCUED) && !arrays.iter().any(|name| row.has_value(name)))
+        {
+            return None;
+        }
+        toast::nulled_array(self.sent(index), &self.text(earlier, Some(&arrays)))
+    }
+
+    fn has_only_key(&self, index: usize) -> bool {
+        matches!(&self.events[index].body, Body::Delete(Some(before)) if has_only_key(before, &self.table.keying.key))
+    }
+
+    /// Both are compared as the table's columns would hold them.
+    fn was_before(&self, index: usize, row: &Row) -> bool {
+        let compare = || {
+            let event = &self.events[index];
+            let (Body::Delete(Some(before)) | Body::Replace(_, before)) = &event.body else { return None };
+            let values = self.table.converters().read(before, [event.shape.as_deref(), None]).ok()?;
+            let sent: HashSet<_> = values.members.iter().map(|member| fold_name(&member.name)).collect();
+            let is_sent = |name: &str| sent.contains(&fold_name(name)) && self.table.options.keeps_as_sent(name);
+            let texts = [values.rewritten().unwrap_or_else(|| before.clone()), self.text(row, None)];
+            let mut target = self.target.clone();
+            target.infer(texts.iter().map(|text| &text[..]));
+            // It fails only if the column is there.
+            let _ = target.add_rescue_column();
+            let decoding = Decoding { target: &target, ..self.decoding(Certainty::Inferred) };
+            let (rows, _) = decoding.rows(&texts.map(|text| (event, text))).ok()?.ok()?;
+            let [Ok(before), Ok(row)] = &rows[..] else { return None };
+            Some(before.to_batch(is_sent).ok()? == row.to_batch(is_sent).ok()?)
+        };
+        compare().unwrap_or(false)
+    }
+
+    fn doubt_of_delete(&self, index: usize) -> Option<String> {
+        let event = &self.events[index];
+        (event.key_fields.is_none() && self.table.expects_key(event)).then(|| lost_key(&self.table.keying.key[0]))
+    }
+
+    fn copy(&self, row: &Row) -> Row {
+        Row::Encoded(self.text(row, None))
+    }
+
+    fn complete(&self, index: usize, earlier: &Row) -> Made {
+        let missing = self.missing(index);
+        self.made(index, toast::complete(self.sent(index), missing, &self.text(earlier, Some(missing)))?, missing)
+    }
+
+    fn patch(&self, index: usize, earlier: &Row) -> Option<Made> {
+        let earlier = self.text(earlier, Some(&[mongo::DOCUMENT.to_owned()]));
+        let patched =
+            self.document_event(index).and_then(|event| mongo::patched(event, &earlier, &self.table.options.drop));
+        Some(patched.transpose()?.and_then(|text| self.made(index, text, &[])))
+    }
+
+    fn mend(&self, index: usize, later: &Row, owed: &[String]) -> Made {
+        let mut stored = self.sent_columns(index);
+        stored.retain(|name| !owed.contains(name));
+        let mended = toast::complete(&toast::without(&self.text(later, None), owed)?, owed, self.sent(index))?;
+        self.made(index, mended, &[&stored[..], self.missing(index)].concat())
+    }
+
+    fn lookup(&self, index: usize) -> Result<Lookup, String> {
+        let route = &self.events[index].route;
+        let is_name = |name: &String, banned: &str| !name.is_empty() && !name.contains(|c| banned.contains(c));
+        let db = route.db.clone().filter(|db| db.len() < 64 && is_name(db, "/\\. \"$\0"));
+        let names = db.zip(route.table.clone().filter(|name| is_name(name, "$\0")));
+        let (db, collection) =
+            names.ok_or("it names no database and collection for --lookup; keep the event's \"source\"")?;
+        Ok(Lookup { db, collection, id: self.document_event(index)?.id })
+    }
+
+    fn looked_up(&self, index: usize, document: &Value) -> Made {
+        self.made(index, mongo::looked_up(document, &self.table.options.drop), &[])
+    }
+}

@@ -1,0 +1,197 @@
+//! Folds a table's changes, and gives the outcome as the table will hold it: rows with their ranks, and dead letters.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use arrow_array::{ArrayRef, BooleanArray, Int64Array, RecordBatch, TimestampMicrosecondArray};
+use arrow_schema::Schema;
+
+use super::decoder::ReadEvents;
+use super::destination::is_rank_column;
+use super::toast::TOASTABLE_BYTES;
+use super::{Action, ChangeDecoder};
+use crate::merge::{DeletedRow, Effects, Fold, Known, Lookup, Op, Row, TypedRow, gather};
+use crate::model::{
+    ARRIVAL, Column, DeadLetter, Keying, OVERLAP, POSITION, Partition, Rank, SNAPSHOT, Type, UTC, arrow_fields,
+};
+
+pub enum Outcome {
+    Folded(Box<Folded>),
+    /// Ask the database for these keys' documents, and fold again.
+    NeedsLookup(BTreeMap<usize, Lookup>),
+}
+
+pub struct Folded {
+    pub rows: Vec<RecordBatch>,
+    pub effects: Effects,
+    /// The table's, as it will be.
+    pub columns: Vec<Column>,
+    pub partitions: Vec<Partition>,
+    pub keying: Keying,
+    pub letters: Vec<DeadLetter>,
+    /// How many of the flush's messages come before the first letter's.
+    pub good_messages: Option<usize>,
+    pub ignored: BTreeSet<String>,
+    /// What the user is to be warned of.
+    pub notices: Vec<String>,
+    /// The changes that were applied, or found to be out of date.
+    pub applied: usize,
+    pub outdated: usize,
+    /// A key change's create has come without its delete.
+    pub is_overtaken: bool,
+}
+
+impl Folded {
+    pub fn changes_nothing(&self) -> bool {
+        self.rows.is_empty() && self.effects.replaced.is_empty() && self.effects.truncated.is_none()
+    }
+}
+
+impl ChangeDecoder {
+    /// The rows that the fold itself has made are decoded after it. If one is bad or needs new columns, it is done again.
+    pub async fn fold(&mut self, known: &Arc<Known>) -> Result<Outcome> {
+        loop {
+            let (read, batch, shared) = (self.read.clone(), self.batch.clone(), known.clone());
+            let fold = move || {
+                Ok(if read.table.options.is_keyed() { batch.fold(&shared, &*read) } else { batch.append_all() })
+            };
+            let fold = self.world.compute(fold).await?;
+            if !fold.lookups.is_empty() {
+                return Ok(Outcome::NeedsLookup(fold.lookups));
+            }
+            let encoded = |(index, row, _): &(usize, Row, Rank)| {
+                if let Row::Encoded(text) = row { Some((*index, text.clone())) } else { None }
+            };
+            let (texts, columns) =
+                (Arc::new(Vec::from_iter(fold.rows.iter().filter_map(encoded))), self.read.target.columns.clone());
+            let decoded = if texts.is_empty() { Vec::new() } else { self.decode(texts.clone(), true).await? };
+            let mut made = Vec::new();
+            for ((index, _), row) in texts.iter().zip(decoded) {
+                match row {
+                    Ok(row) => made.push(row),
+                    Err(_) if !self.read.is_strict => {}
+                    Err(why) => {
+                        Arc::make_mut(&mut self.batch).changes[*index].op = Op::Refuse(why.clone());
+                        Arc::make_mut(&mut self.read).actions.set(*index, Action::Refuse(why));
+                    }
+                }
+            }
+            if made.len() < texts.len() {
+                Arc::make_mut(&mut self.read).is_strict = true;
+            } else if columns == self.read.target.columns {
+                let (read, epochs) = (self.read.clone(), known.timeline.ended.len());
+                let mut folded = self.world.compute(move || read.finish(fold, &made, epochs)).await?;
+                folded.notices.extend(self.seen.notice());
+                folded.ignored.clone_from(&self.ignored);
+                return Ok(Outcome::Folded(Box::new(folded)));
+            }
+        }
+    }
+}
+
+impl ReadEvents {
+    /// `made` are the fold's encoded rows, decoded. The table had this many ended `epochs`.
+    fn finish(&self, fold: Fold, made: &[TypedRow], epochs: usize) -> Result<Folded> {
+        let Fold { rows, refused, mut effects, outdated, is_overtaken, .. } = fold;
+        let typed =
+            rows.iter().filter_map(|(_, row, rank)| if let Row::Typed(row) = row { Some((row, rank)) } else { None });
+        let encoded = rows.iter().filter(|(_, row, _)| matches!(row, Row::Encoded(_))).map(|(.., rank)| rank);
+        let (rows, ranks): (Vec<&TypedRow>, Vec<&Rank>) = typed.chain(made.iter().zip(encoded)).unzip();
+        let columns = self.layout(ranks.iter().any(|rank| rank.position.is_some()))?;
+        let (schema, mut ranks) = (Arc::new(Schema::new(arrow_fields(&columns))), &ranks[..]);
+        let with_ranks = |batch: RecordBatch| {
+            let own = ranks.split_off(..batch.num_rows()).unwrap_or_default();
+            let values = |column: &Column| {
+                batch.column_by_name(&column.name).cloned().unwrap_or_else(|| rank_values(&column.name, own))
+            };
+            RecordBatch::try_new(schema.clone(), columns.iter().map(values).collect())
+        };
+        let rows = gather(&rows)?.into_iter().map(with_ranks).collect::<Result<_, _>>()?;
+        self.encode_deleted(&mut effects);
+        let is_applied = |(index, action): &(usize, &Action)| {
+            !matches!(action, Action::Skip) && !self.events[*index].is_implied && !refused.contains_key(index)
+        };
+        let restarts = effects.timeline.ended.iter().skip(epochs);
+        let restarts = restarts.filter_map(|(head, _)| head.logged.time).map(|time| {
+            format!(
+                "the database's log has started over, as after a failover or a restore, so the changes made after {time} \
+                 now rank above all earlier ones; if the database has lost rows or changes, snapshot it into a new table"
+            )
+        });
+        let letter =
+            |(index, (rank, why)): (usize, (Rank, String))| self.events[index].letter(rank, why, &self.table.options);
+        Ok(Folded {
+            notices: restarts.collect(),
+            rows,
+            effects,
+            columns,
+            partitions: self.target.partitions.clone(),
+            keying: self.table.keying.clone(),
+            applied: self.actions.iter().enumerate().filter(is_applied).count(),
+            outdated,
+            good_messages: refused.keys().next().map(|index| self.events[*index].messages_before as usize),
+            letters: refused.into_iter().map(letter).collect(),
+            ignored: BTreeSet::new(),
+            is_overtaken,
+        })
+    }
+
+    /// Rows that were deleted before they were written are stored as JSON, if a later change may need them.
+    fn encode_deleted(&self, effects: &mut Effects) {
+        // A small row can be half of a key change that matters only if the flush ends in its middle.
+        let last = self.events.iter().rev().find_map(|event| event.rank.position);
+        for (_, rank, former) in &mut effects.deleted {
+            let DeletedRow::Unwritten(index, row) = former else { continue };
+            let text = match &self.actions[*index] {
+                Action::Put(text) if self.table.options.rules.is_empty() && matches!(row, Row::Typed(_)) => {
+                    text.clone()
+                }
+                _ => self.text(row, None),
+            };
+            let is_needed = text.len() >= TOASTABLE_BYTES || rank.position == last || rank.position < Some(0);
+            *former = if is_needed { DeletedRow::Unwritten(*index, Row::Encoded(text)) } else { DeletedRow::Unneeded };
+        }
+    }
+
+    /// The table's columns in their order, then the new ones, then any rank columns that it lacks.
+    fn layout(&self, has_positions: bool) -> Result<Vec<Column>> {
+        if !self.table.options.is_keyed() {
+            return Ok(self.target.columns.clone());
+        }
+        let mut decoded = self.target.columns.iter().cloned();
+        let stored = self.table.columns.iter();
+        let stored =
+            stored.filter_map(|column| if is_rank_column(column) { Some(column.clone()) } else { decoded.next() });
+        let mut columns: Vec<_> = stored.collect();
+        columns.extend(decoded);
+
+        for (name, kind, is_needed) in [
+            (POSITION, Type::Long, has_positions),
+            (OVERLAP, Type::Long, has_positions),
+            (SNAPSHOT, Type::Boolean, has_positions),
+            (ARRIVAL, Type::Timestamp, true),
+        ] {
+            match Column::find(&columns, name).map(|index| &columns[index]) {
+                Some(found) => ensure!(
+                    found.name == name && found.kind == kind && Column::find(&self.table.columns, name).is_some(),
+                    "a keyed table needs the name {name:?} for a column of its own; rename yours"
+                ),
+                None if is_needed => columns.push(Column::new(name, kind)),
+                None => {}
+            }
+        }
+        Ok(columns)
+    }
+}
+
+fn rank_values(name: &str, ranks: &[&Rank]) -> ArrayRef {
+    match name {
+        POSITION => Arc::new(ranks.iter().map(|rank| rank.position).collect::<Int64Array>()),
+        OVERLAP => Arc::new(Int64Array::from_iter_values(ranks.iter().map(|rank| rank.overlap.into()))),
+        SNAPSHOT => Arc::new(ranks.iter().map(|rank| Some(rank.is_snapshot)).collect::<BooleanArray>()),
+        _ => Arc::new(
+            TimestampMicrosecondArray::from_iter_values(ranks.iter().map(|rank| rank.arrival)).with_timezone(UTC),
+        ),
+    }
+}

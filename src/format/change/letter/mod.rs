@@ -1,0 +1,74 @@
+//! A change as a dead letter, and the changes that `--drop` makes into one.
+
+mod naming;
+
+use anyhow::{Result, ensure};
+use bytes::Bytes;
+
+use super::{Body, ChangeEvent, mongo};
+use crate::format::rules::Lost;
+use crate::format::scrub::Layout;
+use crate::format::unpack::Rejected;
+use crate::format::{Cdc, DropList, Options};
+use crate::model::{DeadLetter, Rank, Style};
+
+impl ChangeEvent {
+    pub(super) fn letter(&self, rank: Rank, error: String, options: &Options) -> DeadLetter {
+        let sent = &self.sent;
+        let layout = if self.style == Some(Style::Rows) { Layout::Record } else { Layout::Unknown };
+        let rejected = Rejected { bytes: &sent.bytes, size: sent.size, why: error, layout };
+        let mut letter = options.letter(&self.place(), rejected, &self.dropped(options));
+        // A document's key is its `_id`, which is never dropped. It is called `id` there, as a dropped field may be.
+        let has_id = self.style == Some(Style::Documents) && self.key_fields.is_some() && !sent.bytes.is_empty();
+        if has_id && !options.drop.touches(mongo::ID) {
+            letter.key = sent.key.as_deref().map(<[u8]>::to_vec);
+        }
+        DeadLetter { arrival: Some(rank.arrival), ..letter }
+    }
+
+    /// The fields that are dropped from any table that it may be of.
+    fn dropped(&self, options: &Options) -> DropList {
+        let mut drop = options.drop.clone();
+        for naming in if options.table_drops.is_empty() { Vec::new() } else { self.namings(options) } {
+            for (pattern, fields) in &options.table_drops {
+                match pattern.judge(&naming) {
+                    Some(false) => {}
+                    None => drop = drop.union(fields),
+                    Some(true) => {
+                        drop = drop.union(fields);
+                        break;
+                    }
+                }
+            }
+        }
+        drop
+    }
+
+    /// Should it become a dead letter, that will have no bytes.
+    pub fn withhold(&mut self) {
+        self.sent.bytes = Bytes::new();
+    }
+
+    /// Refuses a change whose row would hold a dropped field, or lack what was to be computed from one.
+    pub fn screen(&mut self, options: &Options) -> Result<()> {
+        let row = match &self.body {
+            Body::Row(row, _) | Body::Replace(row, _) | Body::Delete(Some(row)) => row.clone(),
+            Body::Document(event) => {
+                ensure!(
+                    !options.drop.touches(mongo::ID),
+                    "--drop names _id, which is the key of {}, and no change could find its row without that; \
+                     leave it out of --drop, or leave the collection out with --exclude",
+                    self.route.full_name().unwrap_or_else(|| "MongoDB's documents".to_owned())
+                );
+                event.clone()
+            }
+            _ => return Ok(()),
+        };
+        // Rules look for the note themselves.
+        let lost = Lost::split(&row).filter(|_| options.rules.is_empty() || options.cdc != Cdc::Off);
+        if let Some(why) = options.drop.try_apply(&row).err().or(lost.map(|(lost, _)| lost.to_string())) {
+            self.refuse(why);
+        }
+        Ok(())
+    }
+}

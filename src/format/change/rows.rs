@@ -1,0 +1,151 @@
+//! Decodes one piece of a table's events: their keys into hashes, and their rows into columns.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use bytes::Bytes;
+
+use super::destination::finer_than_micros;
+use super::{Action, ChangeEvent};
+use crate::format::rows::{Certainty, Extras, Refusal, Rows};
+use crate::format::{BATCH_CELLS, Cdc, Options, Retry};
+use crate::merge::{Op, TypedRow};
+use crate::model::{Column, KeyHash, Type, fold_name};
+use crate::schema::Target;
+
+/// An item for each that was given, and the fields that were left out.
+pub type Decoded<T> = Result<(Vec<T>, BTreeSet<String>), Retry>;
+
+#[derive(Clone, Copy)]
+pub struct Decoding<'a> {
+    pub options: &'a Options,
+    pub target: &'a Target,
+    pub certainty: Certainty,
+}
+
+impl ChangeEvent {
+    /// The row to decode before the fold. One that lacks values is left until then if rules must see it whole.
+    pub(super) fn row_for(&self, action: &Action, options: &Options) -> Result<Option<Bytes>, String> {
+        match action {
+            Action::Put(row) => self.shaped(row.clone(), &[], options),
+            Action::Complete(row, _) if options.rules.is_empty() || options.cdc == Cdc::Off => Ok(Some(row.clone())),
+            _ => Ok(None),
+        }
+    }
+}
+
+impl Decoding<'_> {
+    /// Each text as a row, or the words for its dead letter.
+    pub fn rows(self, mut texts: &[(&ChangeEvent, Bytes)]) -> Result<Decoded<Result<TypedRow, String>>> {
+        let (mut decoded, mut ignored) = (Vec::with_capacity(texts.len()), BTreeSet::new());
+        while !texts.is_empty() {
+            let capacity = texts.len().min(BATCH_CELLS / self.target.columns.len().max(1));
+            let (mut rows, mut refusals, mut cells) =
+                (Rows::new(self.target, self.certainty, capacity), Vec::with_capacity(capacity), 0);
+            while cells < BATCH_CELLS
+                && let Some((event, text)) = texts.split_off_first()
+            {
+                refusals.push(match rows.push(text, &self.options.extras(&event.place())) {
+                    Ok(()) => None,
+                    Err(Refusal::Bad(why)) => Some(why),
+                    Err(Refusal::NeedsInference) => return Ok(Err(Retry::Infer)),
+                    Err(Refusal::NeedsRescueColumn) => return Ok(Err(Retry::AddRescueColumn)),
+                });
+                cells += text.len() / 8 + rows.take_cells();
+            }
+            let (batch, _, fields) = rows.finish()?;
+            let mut rows = TypedRow::all(batch);
+            decoded.extend(refusals.into_iter().filter_map(|why| why.map(Err).or_else(|| rows.next().map(Ok))));
+            ignored.extend(fields);
+        }
+        Ok(Ok((decoded, ignored)))
+    }
+
+    pub fn ops(self, events: &[ChangeEvent], actions: &[Action]) -> Result<Decoded<Op>> {
+        let (mut ops, mut texts, mut owners) =
+            (Vec::with_capacity(events.len()), Vec::with_capacity(events.len()), Vec::with_capacity(events.len()));
+        for (event, action) in events.iter().zip(actions) {
+            let mut op = self.op(action);
+            match event.row_for(action, self.options) {
+                Ok(None) => {}
+                Ok(Some(text)) => {
+                    owners.push(ops.len());
+                    texts.push((event, text));
+                }
+                Err(why) => op = Op::Refuse(why),
+            }
+            ops.push(op);
+        }
+        Ok(self.rows(&texts)?.map(|(rows, ignored)| {
+            for (owner, row) in owners.into_iter().zip(rows) {
+                match &mut ops[owner] {
+                    Op::Partial(own, missing) => {
+                        *own = row.ok().filter(|_| !missing.iter().any(|name| self.is_partitioned_by(name)))
+                    }
+                    op => *op = row.map_or_else(Op::Misfit, |row| Op::Put(Some(row))),
+                }
+            }
+            (ops, ignored)
+        }))
+    }
+
+    /// Without its row.
+    fn op(self, action: &Action) -> Op {
+        let columns = &self.target.columns;
+        let column = |field: &String| Column::find(columns, field).map_or(field, |index| &columns[index].name).clone();
+        match action {
+            Action::Put(_) => Op::Put(None),
+            Action::Complete(_, missing) => Op::Partial(None, missing.iter().map(column).collect()),
+            Action::Patch => Op::Patch,
+            Action::Delete => Op::Delete,
+            Action::Truncate => Op::Truncate,
+            Action::Skip => Op::Skip,
+            Action::Refuse(why) => Op::Refuse(why.clone()),
+        }
+    }
+
+    fn is_partitioned_by(self, column: &str) -> bool {
+        self.target.partitions.iter().any(|partition| {
+            let source = partition.derivation.as_ref().map(|derivation| &derivation.of[0]);
+            source.into_iter().chain([&partition.column]).any(|name| fold_name(name) == fold_name(column))
+        })
+    }
+
+    /// Decodes the keys as their columns will hold them, so that `"1"` and `1` are one key. Refuses those that do not fit.
+    pub fn hashes(
+        self,
+        events: &[ChangeEvent],
+        keys: &[Option<Bytes>],
+        actions: &mut [Action],
+    ) -> Result<Vec<Option<KeyHash>>> {
+        let is_time = |column: &&Column| matches!(column.kind, Type::Timestamp | Type::TimestampNtz);
+        let times: Vec<_> = self.target.columns.iter().filter(is_time).map(|column| fold_name(&column.name)).collect();
+        let (mut rows, mut decoded) =
+            (Rows::new(self.target, self.certainty, keys.len()), Vec::with_capacity(keys.len()));
+        for (index, key) in keys.iter().enumerate().filter_map(|(index, key)| Some((index, key.as_ref()?))) {
+            let extras = Extras { time_unit: self.options.time_unit_of(&events[index].place()), ..Extras::default() };
+            let finer = if times.is_empty() { Vec::new() } else { finer_than_micros(key, extras.time_unit) };
+            rows.take_cells();
+            let why = if let Some(name) = finer.iter().find(|name| times.contains(&fold_name(name))) {
+                format!(
+                    "its key {name:?} is finer than a microsecond, so a timestamp column would take two keys for one; \
+                     mirror to a new table with that column as a string in --schema"
+                )
+            } else if let Err(Refusal::Bad(why)) = rows.push(key, &extras) {
+                let cause = why
+                    .split("; ")
+                    .next()
+                    .unwrap_or_default()
+                    .replace("missing or null, but the column is NOT NULL", "empty, which a partition takes for null");
+                format!("its key does not fit: {cause}; correct it at its producer, or mirror to a new table")
+            } else {
+                decoded.push(index);
+                continue;
+            };
+            actions[index] = Action::Refuse(why);
+        }
+        let mut hashes = vec![None; keys.len()];
+        KeyHash::of_rows(rows.finish()?.0.columns(), |row, hash| hashes[decoded[row]] = Some(hash))?;
+        Ok(hashes)
+    }
+}

@@ -1,0 +1,143 @@
+//! Bytes to typed rows and changes: JSON, Avro, envelopes and change events. No I/O.
+
+mod append;
+pub mod avro;
+mod change;
+mod envelope;
+mod inflate;
+mod letter;
+mod pattern;
+mod rows;
+mod rules;
+mod scrub;
+mod unpack;
+
+use std::sync::Arc;
+
+pub use self::append::{Decoded, Retry, decode_rows, infer_schema};
+use self::change::Shape;
+pub use self::change::{
+    ChangeDecoder, ChangeEvent, Decimals, Destination, Events, Folded, Outcome, Parsed, Parser, Route,
+};
+pub use self::envelope::Envelope;
+pub use self::inflate::{inflate, is_compressed};
+pub use self::pattern::{Naming, Pattern};
+pub use self::rows::Certainty;
+use self::rows::Extras;
+pub use self::rules::{Expression, Rules, Transform};
+pub use self::scrub::DropList;
+use self::unpack::Place;
+use crate::model::{Column, Format, Keying, Style, TimeUnit};
+use crate::schema::{SchemaChanges, SchemaSettings};
+
+/// Bounds a batch's Arrow arrays, at about eight bytes for each value or null.
+pub const BATCH_CELLS: usize = 1 << 20;
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    pub format: Format,
+    pub envelope: Option<Envelope>,
+    /// The columns whose types the user has given.
+    pub schema: Vec<Column>,
+    /// `None` is microseconds, or what a dead letter was first read with.
+    pub time_unit: Option<TimeUnit>,
+    pub rules: Rules,
+    pub drop: DropList,
+    /// What the tables that have settings of their own drop. A bad record may be of any of them.
+    pub table_drops: Vec<(Pattern, DropList)>,
+    pub metadata: bool,
+    pub on_bad_record: OnBadRecord,
+    pub cdc: Cdc,
+    /// `None` goes by the other values of a flush.
+    pub decimals: Option<Decimals>,
+    /// The key's columns, if the user has named them.
+    pub key: Vec<String>,
+    /// They were named for this very table, and not for all of a pipeline's.
+    pub has_own_key: bool,
+    /// A change whose order or meaning is in doubt is applied as it stands.
+    pub is_forced: bool,
+    pub schemas: Arc<avro::Schemas>,
+}
+
+impl Options {
+    /// Takes what a table has recorded of its key, unless the user has spoken.
+    pub fn adopt(&mut self, keying: &Keying) {
+        match keying.style.filter(|_| !self.is_keyed()) {
+            Some(Style::Rows) => self.key.clone_from(&keying.key),
+            Some(_) => self.cdc = Cdc::Debezium,
+            None => {}
+        }
+    }
+
+    /// Whether a field still has the type that its schema gives, once the options have been at it.
+    fn keeps_as_sent(&self, field: &str) -> bool {
+        !self.drop.touches(field) && !self.rules.writes(field)
+    }
+
+    /// Whether any table has a field to drop.
+    #[inline]
+    fn drops(&self) -> bool {
+        !self.drop.is_empty() || self.table_drops.iter().any(|(_, fields)| !fields.is_empty())
+    }
+
+    fn dropped_from_any_table(&self) -> DropList {
+        self.table_drops.iter().fold(self.drop.clone(), |all, (_, fields)| all.union(fields))
+    }
+
+    fn columns_of<'s>(&self, shape: &'s Shape) -> impl Iterator<Item = &'s Column> {
+        shape.columns.iter().filter(|column| self.keeps_as_sent(&column.name))
+    }
+
+    pub fn schema_settings(&self, changes: SchemaChanges) -> SchemaSettings {
+        let (declared, is_raw) = (self.schema.clone(), self.format == Format::Raw);
+        SchemaSettings { changes, declared, is_raw, has_source: self.metadata, is_keyed: self.is_keyed() }
+    }
+
+    /// The record after `--where` and `--transform`, or `None` if it is not wanted.
+    fn shape(&self, record: &[u8], place: &Place) -> Result<Option<bytes::Bytes>, String> {
+        self.rules.shape(&rules::Subject::new(record, place), &self.drop)
+    }
+
+    #[inline]
+    fn extras(&self, place: &Place) -> Extras {
+        let (source, sent) = (self.metadata.then(|| self.source_json(place)), place.provenance.sent());
+        Extras { source, sent, time_unit: self.time_unit_of(place) }
+    }
+
+    fn time_unit_of(&self, place: &Place) -> TimeUnit {
+        self.time_unit.or(place.provenance.letter.map(|letter| letter.time_unit)).unwrap_or_default()
+    }
+
+    /// The JSON for `_source`, less the attributes that hold a dropped field.
+    fn source_json(&self, place: &Place) -> String {
+        let attributes = place.provenance.attributes().map(|all| match self.drop.is_empty() {
+            true => all,
+            false => scrub::scrub_attributes(&all, unpack::unframed(place.bytes(), self.format), &self.drop).into(),
+        });
+        format!(
+            r#"{{"source":{},"position":{},"arrived":"{}","attributes":{}}}"#,
+            serde_json::Value::from(place.provenance.source),
+            serde_json::Value::from(place.position(0)),
+            place.provenance.arrived,
+            attributes.as_deref().unwrap_or("null"),
+        )
+    }
+
+    pub fn is_keyed(&self) -> bool {
+        self.cdc != Cdc::Off || !self.key.is_empty()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Cdc {
+    #[default]
+    Off,
+    Debezium,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum OnBadRecord {
+    #[default]
+    Keep,
+    Fail,
+}

@@ -1,0 +1,317 @@
+//! Finds the records in a message: inside its envelope, one after another, less dropped fields.
+
+use std::sync::Arc;
+
+use memchr::memchr_iter;
+
+use super::avro::{self, Datum};
+use super::change::Shape;
+use super::envelope::check_count;
+use super::inflate::is_compressed;
+use super::rows::Refusal;
+use super::rules::Lost;
+use super::scrub::{DroppedValues, Layout, WITHHELD, may_be_nested};
+use super::{Cdc, Envelope, Options};
+use crate::json::frame::{self, Frame, Tail};
+use crate::model::{Batch, Format, MAX_DECODED_BYTES, MAX_RECORD_BYTES, Provenance, Wrapping};
+
+/// Takes a message's records.
+pub trait Sink {
+    /// False if `--drop` and the rules wait for the record's table, which may have its own.
+    const TAKES_SHAPED: bool = true;
+
+    /// Takes `text` if it is exactly one good record, and otherwise changes nothing.
+    fn record(&mut self, text: &[u8], place: &Place) -> Result<(), Refusal>;
+
+    /// False if the record is to be given as JSON instead.
+    fn datum(&mut self, _datum: Datum) -> bool {
+        false
+    }
+
+    /// The records that follow have a schema of their own.
+    fn typed(&mut self, _shape: &Shape) -> Result<(), Refusal> {
+        Ok(())
+    }
+
+    fn reject(&mut self, rejected: Rejected, place: &Place);
+
+    /// The message has no value.
+    fn empty(&mut self, _place: &Place) {}
+}
+
+/// Where in a batch a record was found.
+#[derive(Clone, Copy)]
+pub struct Place<'a> {
+    pub batch: &'a Batch,
+    pub index: usize,
+    /// Its message's, with the key and the topic of its envelope if that has them.
+    pub provenance: Provenance<'a>,
+    pub wrapping: Wrapping,
+    /// How many lines into its message the record starts.
+    pub lines: usize,
+    /// Of its Avro schema.
+    pub shape: Option<&'a Arc<Shape>>,
+}
+
+impl<'a> Place<'a> {
+    #[inline]
+    pub fn of(batch: &'a Batch, index: usize) -> Self {
+        let provenance = batch.provenance(&batch.messages[index]);
+        Self { batch, index, provenance, wrapping: provenance.wrapping(), lines: 0, shape: None }
+    }
+
+    /// The whole message.
+    #[inline]
+    pub fn bytes(&self) -> &'a [u8] {
+        self.batch.bytes(&self.batch.messages[self.index])
+    }
+
+    pub fn position(&self, lines: usize) -> String {
+        self.batch.origin.place(&self.batch.messages[self.index], lines)
+    }
+
+    pub fn with_address(&self, key: Option<&'a [u8]>, topic: Option<&'a str>) -> Self {
+        let (key, topic) = (key.or(self.provenance.key), topic.or(self.provenance.topic));
+        Self { provenance: Provenance { key, topic, ..self.provenance }, ..*self }
+    }
+}
+
+/// A bad record as it came. No bytes and a size above zero withhold it.
+pub struct Rejected<'a> {
+    pub bytes: &'a [u8],
+    pub size: u64,
+    pub why: String,
+    pub layout: Layout,
+}
+
+impl<'a> Rejected<'a> {
+    fn new(bytes: &'a [u8], why: String, layout: Layout) -> Self {
+        Self { bytes, size: bytes.len() as u64, why, layout }
+    }
+
+    fn nested(piece: &[u8]) -> Self {
+        let why = "it is a part of a broken record, inside a field of --drop; correct that at its producer".to_owned();
+        Self { bytes: &[], size: piece.len() as u64, why, layout: Layout::Unknown }
+    }
+}
+
+/// Finds the records of one batch, a message at a time.
+pub struct Unpacker<'a> {
+    options: &'a Options,
+    /// How many records the earlier parts of an aggregate have given. Its parts share one limit.
+    taken: usize,
+    /// In the text that a file's messages were cut from.
+    dropped: DroppedValues,
+    avro: avro::Reader<'a>,
+    last_shape: Option<Arc<Shape>>,
+    /// What Avro's blocks have unpacked to.
+    pub unpacked_bytes: usize,
+}
+
+impl<'a> Unpacker<'a> {
+    pub fn new(options: &'a Options) -> Self {
+        let (dropped, avro) = (DroppedValues::default(), avro::Reader::new(options));
+        Self { options, taken: 0, dropped, avro, last_shape: None, unpacked_bytes: 0 }
+    }
+
+    /// Fails only with a refusal that concerns the whole batch. Bad records go to the sink.
+    #[inline]
+    pub fn message(&mut self, place: &Place, sink: &mut impl Sink) -> Result<(), Refusal> {
+        if !place.provenance.continues {
+            (self.taken, self.avro.room) = (0, MAX_DECODED_BYTES as isize);
+        }
+        let bytes = place.bytes();
+        let size = place.provenance.size.unwrap_or(bytes.len() as u64);
+        match self.options.format {
+            Format::Avro => self.avro(bytes, size, place, sink),
+            format => self.text(unframed(bytes, format), size, place, sink),
+        }
+    }
+
+    fn avro(&mut self, bytes: &[u8], size: u64, place: &Place, sink: &mut impl Sink) -> Result<(), Refusal> {
+        let (options, Provenance { key, header, letter, .. }) = (self.options, place.provenance);
+        let key = key.and_then(|key| self.avro.key(key));
+        let place = &place.with_address(key.as_deref(), None);
+        if bytes.is_empty() {
+            return self.text(bytes, size, place, sink);
+        }
+        if let Some((text, shape)) = letter.and_then(|_| avro::open_letter(bytes, options.cdc)) {
+            sink.typed(&shape)?;
+            return self.text(text, text.len() as u64, &Place { shape: Some(&shape), ..*place }, sink);
+        }
+        let records = match self.avro.read(bytes, header) {
+            Ok(records) => records,
+            Err(why) => {
+                sink.reject(Rejected::new(&[header.unwrap_or_default(), bytes].concat(), why, Layout::Unknown), place);
+                return Ok(());
+            }
+        };
+        let shape = &records.schema.shape;
+        if self.last_shape.as_ref().is_none_or(|last| !Arc::ptr_eq(last, shape)) {
+            sink.typed(self.last_shape.insert(shape.clone()))?;
+        }
+        self.unpacked_bytes += records.data.len();
+        let is_plain = options.envelope.is_none() && options.drop.is_empty() && options.rules.is_empty();
+        for datum in records.iter() {
+            if !is_plain || datum.bytes.len() > MAX_RECORD_BYTES || !sink.datum(datum) {
+                let text = datum.to_json();
+                self.text(&text, text.len() as u64, &Place { shape: Some(shape), ..*place }, sink)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn text<S: Sink>(&mut self, text: &[u8], size: u64, place: &Place, sink: &mut S) -> Result<(), Refusal> {
+        let (options, provenance) = (self.options, &place.provenance);
+        let envelope = options.envelope.filter(|_| place.wrapping == Wrapping::AsSent);
+        let is_nested = provenance.is_from_text && options.format == Format::Json && {
+            let start = place.batch.messages[place.index].start as usize;
+            starts_in_dropped(&place.batch.data, start, options, &mut self.dropped)
+        };
+        let is_shaped =
+            !S::TAKES_SHAPED || (options.drop.is_empty() && options.rules.is_empty() && !Lost::is_noted_in(text));
+        // A dead letter that lacks its bytes is neither empty nor a tombstone.
+        let lacks_key = options.format != Format::Raw && provenance.key.is_none();
+        let withheld = provenance.letter.filter(|_| text.is_empty() && (size > 0 || lacks_key));
+        if size <= MAX_RECORD_BYTES as u64 && envelope.is_none() && is_shaped && !is_nested && withheld.is_none() {
+            match sink.record(text, place) {
+                Err(Refusal::Bad(_)) => {}
+                taken => return taken,
+            }
+        }
+        let whole = |why: String| Rejected { bytes: text, size, why, layout: Layout::Unknown };
+        let rejected = match withheld {
+            Some(letter) => whole(if size > 0 { &letter.error } else { WITHHELD }.to_owned()),
+            None if is_nested => Rejected::nested(text),
+            None if size > MAX_RECORD_BYTES as u64 => {
+                whole(format!("it is {size} bytes, and a record may be at most 16 MiB; split it at its producer"))
+            }
+            None if options.format == Format::Raw => return reject_if_bad(sink.record(text, place), text, place, sink),
+            None if is_compressed(text) => whole(
+                "it is compressed, and is damaged or unpacks to more than 16 MiB; split it at its producer".to_owned(),
+            ),
+            None if is_empty(text, options) => {
+                sink.empty(place);
+                return Ok(());
+            }
+            None => match check_size(text, self.taken, envelope, provenance) {
+                Ok(()) => return self.split(text, envelope, *place, sink),
+                Err(why) => whole(why),
+            },
+        };
+        sink.reject(rejected, place);
+        Ok(())
+    }
+
+    /// Takes each of the records in a text, or in the envelopes that it holds.
+    fn split(
+        &mut self,
+        text: &[u8],
+        envelope: Option<Envelope>,
+        mut place: Place,
+        sink: &mut impl Sink,
+    ) -> Result<(), Refusal> {
+        let (options, mut counted, mut dropped) = (self.options, 0, DroppedValues::default());
+        let is_inner = place.wrapping == Wrapping::Unwrapped && place.provenance.wrapping() == Wrapping::AsSent;
+        for span in records(text) {
+            self.taken += 1;
+            place.lines += if is_inner { 0 } else { memchr_iter(b'\n', &text[counted..span.start]).count() };
+            counted = span.start;
+            let record = &text[span.clone()];
+            match envelope.map(|envelope| envelope.open(record)) {
+                _ if starts_in_dropped(text, span.start, options, &mut dropped) => {
+                    sink.reject(Rejected::nested(record), &place)
+                }
+                None => take(record, &place, options, sink)?,
+                Some(Err(why)) => sink.reject(Rejected::new(record, why, Layout::Unknown), &place),
+                Some(Ok(contents)) => {
+                    let inner =
+                        place.with_address(contents.key.as_deref().map(str::as_bytes), contents.topic.as_deref());
+                    let inner = Place { wrapping: Wrapping::Unwrapped, ..inner };
+                    for text in contents.texts.iter().map(|text| text.as_bytes()) {
+                        if is_empty(text, options) { sink.empty(&inner) } else { self.split(text, None, inner, sink)? }
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn starts_in_dropped(text: &[u8], start: usize, options: &Options, dropped: &mut DroppedValues) -> bool {
+    options.drops() && may_be_nested(text, start) && dropped.contain(text, start, || options.dropped_from_any_table())
+}
+
+/// Each record may become a dead letter, with its own copy of its message's key, topic and attributes.
+fn check_size(text: &[u8], taken: usize, envelope: Option<Envelope>, provenance: &Provenance) -> Result<(), String> {
+    let length = |part: Option<&str>| part.map_or(0, str::len);
+    let repeated =
+        provenance.key.map_or(0, <[u8]>::len) + length(provenance.topic) + length(provenance.attributes().as_deref());
+    // Most messages are too short for the count to matter.
+    if check_count(taken + text.len(), repeated + if envelope == Some(Envelope::Keyed) { text.len() } else { 0 })
+        .is_ok()
+    {
+        return Ok(());
+    }
+    let (mut count, mut longest) = (taken, 0);
+    for span in records(text) {
+        match envelope.and_then(|envelope| envelope.open(&text[span]).ok()) {
+            Some(contents) => {
+                count += contents.texts.iter().map(|text| records(text.as_bytes()).count()).sum::<usize>();
+                longest = longest.max(length(contents.key.as_deref()) + length(contents.topic.as_deref()));
+            }
+            None => count += 1,
+        }
+        check_count(count, repeated + longest)?;
+    }
+    Ok(())
+}
+
+/// Confluent's serializer puts a zero and a schema's id in front of JSON. The schema is not needed.
+#[inline]
+pub fn unframed(text: &[u8], format: Format) -> &[u8] {
+    match text {
+        [0, _, _, _, _, b'{' | b'[', ..] if format == Format::Json => &text[5..],
+        _ => text,
+    }
+}
+
+fn take<S: Sink>(record: &[u8], place: &Place, options: &Options, sink: &mut S) -> Result<(), Refusal> {
+    let mut land = |text: &[u8]| sink.record(&options.drop.try_apply(text).map_err(Refusal::Bad)?, place);
+    let taken = if !S::TAKES_SHAPED {
+        sink.record(record, place)
+    } else if options.rules.is_empty() && !Lost::is_noted_in(record) {
+        land(record)
+    } else {
+        let shaped = options.shape(record, place).map_err(Refusal::Bad);
+        shaped.and_then(|shaped| shaped.as_deref().map_or(Ok(()), land))
+    };
+    reject_if_bad(taken, record, place, sink)
+}
+
+fn reject_if_bad(
+    taken: Result<(), Refusal>,
+    record: &[u8],
+    place: &Place,
+    sink: &mut impl Sink,
+) -> Result<(), Refusal> {
+    let Err(Refusal::Bad(why)) = taken else { return taken };
+    sink.reject(Rejected::new(record, why, Layout::Record), place);
+    Ok(())
+}
+
+fn is_empty(text: &[u8], options: &Options) -> bool {
+    text.trim_ascii().is_empty() || (options.cdc == Cdc::Debezium && text.trim_ascii() == b"null")
+}
+
+fn records(text: &[u8]) -> impl Iterator<Item = std::ops::Range<usize>> {
+    let mut from = 0;
+    std::iter::from_fn(move || match frame::next_exactly(text, from, Tail::Closed) {
+        Frame::Record(span) => {
+            from = span.end;
+            Some(span)
+        }
+        Frame::Unfinished(_) | Frame::Nothing => None,
+    })
+}

@@ -1,0 +1,47 @@
+//! What a fold decides.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+
+use super::{Lookup, Row};
+use crate::model::{KeyHash, Order, Rank, Timeline};
+
+#[derive(Default)]
+pub struct Fold {
+    /// The final rows, each with the change that made it, in the order of those.
+    pub rows: Vec<(usize, Row, Rank)>,
+    /// The changes that become dead letters.
+    pub refused: BTreeMap<usize, (Rank, String)>,
+    pub effects: Effects,
+    /// Changes that were older than their rows.
+    pub outdated: usize,
+    /// By key. Until they are answered, the rest is void.
+    pub lookups: BTreeMap<usize, Lookup>,
+    /// A key change's create has come without its delete.
+    pub is_overtaken: bool,
+}
+
+/// What a commit must do besides adding the new rows. Keys are indices into the batch's.
+#[derive(Default)]
+pub struct Effects {
+    /// The keys whose stored rows stop counting.
+    pub replaced: Vec<usize>,
+    pub deleted: Vec<(usize, Rank, DeletedRow)>,
+    /// The changes that go to the dead letters.
+    pub held: Vec<(usize, Rank)>,
+    /// The ranks of the changes that set the values which later ones lacked.
+    pub inherited: HashMap<KeyHash, Rank>,
+    pub truncated: Option<(Rank, Order)>,
+    pub timeline: Timeline,
+    /// The greatest that it has given.
+    pub arrival: Option<i64>,
+}
+
+/// A later change may need a deleted row's values, if the delete was half of a change of key.
+pub enum DeletedRow {
+    Unneeded,
+    Stored,
+    /// It was deleted in the flush that made it, by the change with this index.
+    Unwritten(usize, Row),
+}

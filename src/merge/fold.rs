@@ -1,0 +1,283 @@
+//! The fold itself: a function of the changes and of what the table has said.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+
+use super::order::Verdict;
+use super::{ChangeBatch, DeletedRow, Dialect, Effects, Fold, Known, Op, Row};
+use crate::model::{KeyState, Order, Rank, RowAddress, Style, Timestamp};
+
+/// What a key has for a row.
+#[derive(Clone)]
+pub enum Current {
+    Absent,
+    Stored(RowAddress),
+    /// With the change that made it.
+    Made(usize, Row),
+}
+
+pub struct State {
+    pub rank: Option<Rank>,
+    pub row: Current,
+    pub held: Vec<Rank>,
+    is_changed: bool,
+}
+
+pub struct Folding<'a> {
+    pub batch: &'a ChangeBatch,
+    pub dialect: &'a dyn Dialect,
+    pub known: &'a Known,
+    pub states: Vec<State>,
+    /// The latest truncate's rank.
+    pub floor: Option<Rank>,
+    pub expired: Option<(Rank, Timestamp)>,
+    /// The rows that this flush's deletes removed, each with its entry in `effects.deleted`.
+    pub vacated: HashMap<i64, (Current, usize)>,
+    pub fold: Fold,
+    /// A key change's create that is ahead of its delete, and its key's later changes.
+    parked: BTreeMap<usize, Vec<usize>>,
+    awaited: HashMap<i64, usize>,
+    /// The ranks under which the refused changes hold their keys.
+    held: BTreeMap<usize, Rank>,
+    /// Each key's refused changes that a whole row or a delete makes moot.
+    incomplete: BTreeMap<usize, Vec<usize>>,
+}
+
+impl ChangeBatch {
+    pub fn fold(&self, known: &Known, dialect: &dyn Dialect) -> Fold {
+        let state = |state: &KeyState| State {
+            rank: state.rank,
+            row: state.row.map_or(Current::Absent, Current::Stored),
+            held: state.held.clone(),
+            is_changed: false,
+        };
+        let mut folding = Folding {
+            batch: self,
+            dialect,
+            known,
+            states: known.key_states.iter().map(state).collect(),
+            floor: known.floors.truncated,
+            expired: known.floors.expired,
+            vacated: HashMap::default(),
+            fold: Fold {
+                effects: Effects { timeline: known.timeline.clone(), ..Effects::default() },
+                ..Fold::default()
+            },
+            parked: BTreeMap::new(),
+            awaited: HashMap::default(),
+            held: BTreeMap::new(),
+            incomplete: BTreeMap::new(),
+        };
+        let mut order: Vec<usize> = (0..self.changes.len()).collect();
+        if self.changes.iter().any(|change| change.order != Order::Kept) {
+            let by_position = self.changes.iter().any(|change| matches!(change.order, Order::Lost(_)))
+                && self.changes.iter().all(|change| change.rank.position.is_some() || change.traits.style.is_none());
+            // Time comes first, so that an old log's changes come before a new one's.
+            order.sort_by_key(|index| {
+                let change = &self.changes[*index];
+                (by_position.then(|| (change.logged.time, change.rank.in_database())), change.rank.arrival)
+            });
+        }
+        order.into_iter().for_each(|index| folding.offer(index));
+        while let Some((_, parked)) = folding.parked.pop_first() {
+            parked.into_iter().for_each(|index| folding.take(index));
+        }
+        folding.finish()
+    }
+
+    /// For a table with no key, in which every row stays.
+    pub fn append_all(&self) -> Fold {
+        let mut fold = Fold::default();
+        for (index, change) in self.changes.iter().enumerate() {
+            match &change.op {
+                Op::Put(Some(row)) => fold.rows.push((index, Row::Typed(row.clone()), change.rank)),
+                Op::Refuse(why) | Op::Misfit(why) => drop(fold.refused.insert(index, (change.rank, why.clone()))),
+                _ => {}
+            }
+        }
+        fold
+    }
+}
+
+impl Folding<'_> {
+    fn offer(&mut self, index: usize) {
+        let change = &self.batch.changes[index];
+        if let Some(parked) = change.key.and_then(|key| self.parked.get_mut(&key)) {
+            return parked.push(index);
+        }
+        if let (Op::Partial(..), Some(key), Some(position)) = (&change.op, change.key, change.rank.position)
+            && change.traits.is_create
+            && self.vacated_at(position).is_none()
+        {
+            self.awaited.insert(position, key);
+            self.parked.insert(key, vec![index]);
+            return;
+        }
+        self.take(index);
+        let deleted_at = change.rank.position.filter(|_| matches!(change.op, Op::Delete));
+        if let Some(parked) = deleted_at.and_then(|position| self.parked.remove(&self.awaited.remove(&position)?)) {
+            parked.into_iter().for_each(|index| self.take(index));
+        }
+    }
+
+    pub fn vacated_at(&self, position: i64) -> Option<Current> {
+        let in_flush = self.vacated.get(&position).map(|(row, _)| row.clone());
+        in_flush.or_else(|| self.known.vacated.get(&position).copied().map(Current::Stored))
+    }
+
+    fn take(&mut self, index: usize) {
+        let change = &self.batch.changes[index];
+        match (&change.op, change.key) {
+            (Op::Skip, _) => {}
+            (Op::Truncate, _) => self.truncate(index),
+            (Op::Refuse(why), None) => drop(self.fold.refused.insert(index, (change.rank, why.clone()))),
+            (_, None) => {}
+            (_, Some(key)) => {
+                let rank = self.rank_of(change, Some(key));
+                if let Err(why) = self.apply(index, key, rank) {
+                    let held = self.fold.effects.timeline.confined(rank);
+                    self.fold.effects.arrival = self.fold.effects.arrival.max(Some(rank.arrival.max(held.arrival)));
+                    self.states[key].held.push(held);
+                    self.held.insert(index, held);
+                    self.fold.refused.insert(index, (rank, why));
+                }
+            }
+        }
+    }
+
+    fn truncate(&mut self, index: usize) {
+        let change = &self.batch.changes[index];
+        let (rank, order) = (self.rank_of(change, None), change.order);
+        // A replayed truncate must not delete the rows of a later snapshot.
+        let is_replay = self.floor.is_some_and(|floor| floor.position.is_some() && floor.position == rank.position);
+        match self.judge(change, rank, None) {
+            _ if is_replay => return self.fold.outdated += 1,
+            Verdict::Outdated => return self.fold.outdated += 1,
+            Verdict::InDoubt(why) if !self.batch.is_forced => {
+                return drop(self.fold.refused.insert(index, (rank, why.to_owned())));
+            }
+            _ => {}
+        }
+        let rank = self.accept(change, rank, None);
+        (self.floor, self.fold.effects.truncated) = (Some(rank), Some((rank, order)));
+        let truncated = self.states.iter_mut().filter(|state| state.rank.is_some_and(|old| rank.beats(old, order)));
+        truncated.for_each(|state| (state.rank, state.row) = (None, Current::Absent));
+    }
+
+    /// Fails with the words for a dead letter.
+    fn apply(&mut self, index: usize, key: usize, mut rank: Rank) -> Result<(), String> {
+        let (change, old) = (&self.batch.changes[index], self.states[key].rank);
+        let is_unordered = matches!(change.order, Order::Lost(_));
+        match self.judge(change, rank, old) {
+            Verdict::Newer => {}
+            Verdict::InDoubt(_) if self.batch.is_forced => rank.position = None,
+            Verdict::InDoubt(why) => return Err(why.to_owned()),
+            Verdict::Outdated => {
+                self.fold.outdated += usize::from(!is_unordered || !self.mend(index, key, rank)?);
+                return Ok(());
+            }
+        }
+        let made = match &change.op {
+            // It may be the delete of a second row with that key, which went to the dead letters.
+            Op::Delete
+                if self.is_held(change, key, rank)
+                    && let Some(why) = self.dialect.doubt_of_delete(index) =>
+            {
+                return Err(why);
+            }
+            Op::Delete => {
+                self.set_one_of_two(index, key, rank, Current::Absent);
+                return Ok(());
+            }
+            Op::Refuse(why) => return Err(why.clone()),
+            _ if let Some(why) = self.may_be_deleted(change, rank, key) => return Err(why.to_owned()),
+            Op::Put(row) => Ok(row.clone().map(Row::Typed)),
+            Op::Misfit(why) => Err(why.clone()),
+            _ if let Some(made) = self.complete(index, key, rank) => made,
+            _ => return Ok(()),
+        };
+        let made = made.and_then(|row| self.check_nulls(index, key).map(|()| row));
+        let row = made.inspect_err(|_| self.incomplete.entry(key).or_default().push(index))?;
+        self.set_one_of_two(index, key, rank, row.map_or(Current::Absent, |row| Current::Made(index, row)));
+        if let Some(new) = self.states[key].rank.filter(|_| is_unordered && change.op.builds_on_row()) {
+            self.inherit(key, new, old.filter(|_| !change.traits.is_create), change.op.missing());
+        }
+        Ok(())
+    }
+
+    /// Makes a change's row its key's, and gives the rank that it is stored with.
+    pub fn set(&mut self, index: usize, key: usize, rank: Rank, row: Current) -> Rank {
+        let (position, is_absent) = (rank.position, matches!(row, Current::Absent));
+        let rank = self.accept(&self.batch.changes[index], rank, self.states[key].rank);
+        let former = self.put(key, rank, row);
+        if is_absent {
+            match position {
+                Some(position) if !matches!(former, Current::Absent) => self.vacate(key, rank, former, position),
+                _ => self.fold.effects.deleted.push((key, rank, DeletedRow::Unneeded)),
+            }
+        }
+        for index in self.incomplete.remove(&key).unwrap_or_default() {
+            if self.held.get(&index).is_some_and(|held| rank.follows(*held)) {
+                self.fold.refused.remove(&index);
+                self.held.remove(&index);
+            }
+        }
+        rank
+    }
+
+    /// Leaves a marker by which a row that is gone is found from a position.
+    pub fn vacate(&mut self, key: usize, rank: Rank, row: Current, position: i64) {
+        let former = match &row {
+            Current::Absent => return,
+            Current::Stored(_) => DeletedRow::Stored,
+            Current::Made(index, row) => DeletedRow::Unwritten(*index, row.clone()),
+        };
+        self.vacated.insert(position, (row, self.fold.effects.deleted.len()));
+        self.fold.effects.deleted.push((key, rank, former));
+    }
+
+    /// The row that was vacated at a position has found its new place.
+    pub fn reclaim(&mut self, position: i64) {
+        if let Some((_, entry)) = self.vacated.get(&position) {
+            self.fold.effects.deleted[*entry].2 = DeletedRow::Unneeded;
+        }
+    }
+
+    /// Gives what the key had.
+    pub fn put(&mut self, key: usize, rank: Rank, row: Current) -> Current {
+        let state = &mut self.states[key];
+        (state.rank, state.is_changed) = (Some(rank), true);
+        std::mem::replace(&mut state.row, row)
+    }
+
+    /// `None` if there is no row, or none of its values were read.
+    pub fn values(&self, row: &Current) -> Option<Row> {
+        match row {
+            Current::Absent => None,
+            Current::Stored(place) => self.known.rows.get(place).cloned(),
+            Current::Made(_, row) => Some(row.clone()),
+        }
+    }
+
+    fn finish(mut self) -> Fold {
+        self.fold.rows.reserve(self.states.len());
+        for (key, state) in self.states.into_iter().enumerate().filter(|(_, state)| state.is_changed) {
+            self.fold.effects.replaced.push(key);
+            if let (Current::Made(index, row), Some(rank)) = (state.row, state.rank) {
+                self.fold.rows.push((index, row, rank));
+            }
+        }
+        self.fold.rows.sort_unstable_by_key(|(index, ..)| *index);
+        for (index, rank) in self.held {
+            let change = &self.batch.changes[index];
+            // Nothing builds on a plain record, so it holds nothing up.
+            let key = change.key.filter(|_| change.traits.style != Some(Style::Rows));
+            self.fold
+                .effects
+                .held
+                .extend(key.filter(|key| !self.known.key_states[*key].held.contains(&rank)).zip(Some(rank)));
+        }
+        self.fold
+    }
+}

@@ -1,0 +1,15 @@
+//! Takes each key's changes in order, to find what its row ends as. Knows no format, and does no I/O.
+
+mod change;
+mod displaced;
+mod effects;
+mod fold;
+mod needs;
+mod order;
+mod partial;
+mod row;
+
+pub use self::change::{Change, ChangeBatch, Dialect, Lookup, Made, Op, Traits};
+pub use self::effects::{DeletedRow, Effects, Fold};
+pub use self::needs::{Known, Wanted};
+pub use self::row::{Row, TypedRow, gather};

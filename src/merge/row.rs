@@ -1,0 +1,88 @@
+//! Rows as the fold passes them around: places in Arrow batches. No value is copied until the final rows are gathered.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use arrow_array::{Array, ArrayRef, RecordBatch, RecordBatchOptions, UInt32Array};
+use arrow_select::interleave::interleave;
+use arrow_select::take::take;
+use bytes::Bytes;
+
+use crate::schema::RESCUED;
+
+#[derive(Clone)]
+pub enum Row {
+    Typed(TypedRow),
+    /// In its format's own form, which the fold does not open.
+    Encoded(Bytes),
+}
+
+#[derive(Clone)]
+pub struct TypedRow {
+    batch: Arc<RecordBatch>,
+    index: u32,
+    /// The columns whose values are in other rows.
+    borrowed: Option<Arc<Vec<(String, TypedRow)>>>,
+}
+
+impl TypedRow {
+    pub fn all(batch: RecordBatch) -> impl Iterator<Item = Self> {
+        let batch = Arc::new(batch);
+        (0..batch.num_rows() as u32).map(move |index| Self { batch: batch.clone(), index, borrowed: None })
+    }
+
+    /// The row that holds its value for a column.
+    fn holder(&self, column: &str) -> &Self {
+        self.borrowed.iter().flat_map(|all| all.iter()).find(|(name, _)| name == column).map_or(self, |(_, row)| row)
+    }
+
+    fn values(&self, column: &str) -> Option<&ArrayRef> {
+        self.holder(column).batch.column_by_name(column)
+    }
+
+    pub fn has_value(&self, column: &str) -> bool {
+        self.values(column).is_some_and(|values| values.is_valid(self.holder(column).index as usize))
+    }
+
+    /// With an earlier row's values for the columns that it lacks. `None` unless they can be taken as they are.
+    pub(super) fn completed(&self, missing: &[String], earlier: &Row) -> Option<Self> {
+        let Row::Typed(earlier) = earlier else { return None };
+        let borrow = |name: &String| {
+            let fits = self.values(name)?.data_type() == earlier.values(name)?.data_type();
+            fits.then(|| (name.clone(), Self { borrowed: None, ..earlier.holder(name).clone() }))
+        };
+        let borrowed = missing.iter().map(borrow).collect::<Option<_>>().filter(|_| !earlier.has_value(RESCUED))?;
+        Some(Self { borrowed: Some(Arc::new(borrowed)), ..self.clone() })
+    }
+
+    /// Those of its columns that are wanted.
+    pub fn to_batch(&self, is_wanted: impl Fn(&str) -> bool) -> Result<RecordBatch> {
+        let fields = self.batch.schema_ref().fields();
+        let wanted: Vec<_> = (0..fields.len()).filter(|index| is_wanted(fields[*index].name())).collect();
+        gather_from_one(&self.batch.project(&wanted)?, &[self])
+    }
+}
+
+/// The rows, in their order.
+pub fn gather(rows: &[&TypedRow]) -> Result<Vec<RecordBatch>> {
+    rows.chunk_by(|a, b| Arc::ptr_eq(&a.batch, &b.batch)).map(|rows| gather_from_one(&rows[0].batch, rows)).collect()
+}
+
+/// For rows of one batch, in its order.
+fn gather_from_one(batch: &RecordBatch, rows: &[&TypedRow]) -> Result<RecordBatch> {
+    let borrows = rows.iter().any(|row| row.borrowed.is_some());
+    if rows.len() == batch.num_rows() && !borrows {
+        return Ok(batch.clone());
+    }
+    let indices = UInt32Array::from_iter_values(rows.iter().map(|row| row.index));
+    let column = |(name, own): (&String, &ArrayRef)| {
+        if !borrows || rows.iter().all(|row| std::ptr::eq(row.holder(name), *row)) {
+            return take(own, &indices, None);
+        }
+        let sources: Vec<&dyn Array> = rows.iter().map(|row| &**row.values(name).unwrap_or(own)).collect();
+        interleave(&sources, &rows.iter().map(|row| row.holder(name).index as usize).enumerate().collect::<Vec<_>>())
+    };
+    let columns = batch.schema_ref().fields().iter().map(|field| field.name()).zip(batch.columns());
+    let options = RecordBatchOptions::new().with_row_count(Some(rows.len()));
+    Ok(RecordBatch::try_new_with_options(batch.schema(), columns.map(column).collect::<Result<_, _>>()?, &options)?)
+}

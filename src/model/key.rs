@@ -1,0 +1,150 @@
+//! A row's identity, and what a keyed table knows and is told about one.
+
+use anyhow::{Result, bail};
+use arrow_array::cast::AsArray;
+use arrow_array::types::{Int8Type, Int16Type, Int32Type, Int64Type};
+use arrow_array::{Array, ArrayRef};
+use arrow_schema::DataType;
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
+
+use super::{Rank, Timestamp, fold_name};
+
+/// What a keyed table records of itself, in its properties.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Keying {
+    /// Empty for a table that is appended to.
+    pub key: Vec<String>,
+    pub style: Option<Style>,
+    /// The database table that it mirrors, and that table's topic.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub topic: Option<String>,
+    /// The `source.name` of its events, which tells two database servers apart.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub server: Option<String>,
+    /// Its topic has had the events of more than one database table.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub merged: bool,
+    /// Its events' message keys have had exactly the key's columns.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub sent: bool,
+}
+
+/// The form of a table's changes. It decides whether a tombstone deletes, or only follows a delete.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Style {
+    /// Plain records, with `--key`.
+    Rows,
+    Enveloped,
+    Flattened,
+    Documents,
+}
+
+/// A key's values, hashed. Delete markers store it; see docs/format.md.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct KeyHash(pub u128);
+
+impl KeyHash {
+    /// Stands for a database position among keys.
+    pub fn of_position(position: i64) -> Self {
+        Self(xxh3_128_with_seed(&position.to_le_bytes(), 1))
+    }
+
+    /// Stands for a column's value in a row whose change lacked it. A position is one change's alone.
+    pub fn of_inherited(key: Self, row: Rank, column: &str) -> Self {
+        let (key, change) = row.position.map_or((key.0, row.arrival), |position| (0, position));
+        Self(xxh3_128_with_seed(
+            &[&key.to_le_bytes()[..], &change.to_le_bytes(), fold_name(column).as_bytes()].concat(),
+            2,
+        ))
+    }
+
+    /// One for each row. Integers hash alike at every width, so a column may be widened.
+    pub fn of_rows(columns: &[ArrayRef], mut each: impl FnMut(usize, Self)) -> Result<()> {
+        if let [only] = columns
+            && let Some(values) = only.as_primitive_opt::<Int64Type>().filter(|values| values.null_count() == 0)
+        {
+            for (row, value) in values.values().iter().enumerate() {
+                each(row, Self(xxh3_128(&value.to_le_bytes())));
+            }
+            return Ok(());
+        }
+        let spellers = columns.iter().map(speller).collect::<Result<Vec<_>>>()?;
+        let mut bytes = Vec::new();
+        for row in 0..columns.first().map_or(0, Array::len) {
+            bytes.clear();
+            for (column, spell) in columns.iter().zip(&spellers) {
+                if column.is_valid(row) { spell(row, &mut bytes) } else { bytes.extend(u32::MAX.to_le_bytes()) }
+            }
+            each(row, Self(xxh3_128(&bytes)));
+        }
+        Ok(())
+    }
+}
+
+type Speller<'a> = Box<dyn Fn(usize, &mut Vec<u8>) + 'a>;
+
+fn speller(values: &ArrayRef) -> Result<Speller<'_>> {
+    fn integer<'a>(value: impl Fn(usize) -> i64 + 'a) -> Speller<'a> {
+        Box::new(move |row, out| out.extend(value(row).to_le_bytes()))
+    }
+    fn sized<'a>(value: impl Fn(usize) -> &'a [u8] + 'a) -> Speller<'a> {
+        Box::new(move |row, out| {
+            out.extend((value(row).len() as u32).to_le_bytes());
+            out.extend_from_slice(value(row));
+        })
+    }
+    Ok(match values.data_type() {
+        DataType::Boolean => integer(|row| values.as_boolean().value(row).into()),
+        DataType::Int8 => integer(|row| values.as_primitive::<Int8Type>().value(row).into()),
+        DataType::Int16 => integer(|row| values.as_primitive::<Int16Type>().value(row).into()),
+        DataType::Int32 => integer(|row| values.as_primitive::<Int32Type>().value(row).into()),
+        DataType::Int64 => integer(|row| values.as_primitive::<Int64Type>().value(row)),
+        DataType::Utf8 => sized(|row| values.as_string::<i32>().value(row).as_bytes()),
+        DataType::Binary => sized(|row| values.as_binary::<i32>().value(row)),
+        other => {
+            let Some(width) = other.primitive_width() else { bail!("a key cannot be of type {other}") };
+            let data = values.to_data();
+            Box::new(move |row, out| {
+                out.extend_from_slice(&data.buffers()[0][(data.offset() + row) * width..][..width])
+            })
+        }
+    })
+}
+
+/// A stored row. Only the table that gave it knows what the numbers mean.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct RowAddress {
+    pub file: u32,
+    pub row: u32,
+}
+
+/// What a table knows of a key.
+#[derive(Clone, Debug, Default)]
+pub struct KeyState {
+    /// Of its row, or else of its delete.
+    pub rank: Option<Rank>,
+    pub row: Option<RowAddress>,
+    /// Further rows, which only another engine can have written.
+    pub doubles: Vec<RowAddress>,
+    /// Its changes that went to the dead letters.
+    pub held: Vec<Rank>,
+}
+
+impl KeyState {
+    /// Whether changes fold the same way onto both, wherever their rows are.
+    pub fn agrees_with(&self, other: &Self) -> bool {
+        self.rank == other.rank && self.row.is_some() == other.row.is_some() && self.held.len() == other.held.len()
+    }
+}
+
+/// What keeps old changes out of a table's keys that have no row and no marker.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Floors {
+    pub truncated: Option<Rank>,
+    /// The greatest rank among the markers that have expired, and when the last of those was made.
+    pub expired: Option<(Rank, Timestamp)>,
+}

@@ -1,0 +1,163 @@
+//! Gathers change events: each is stamped with its arrival, and goes to the share of its table.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::selection::Selection;
+use crate::format::{ChangeEvent, Events, Naming, Options, Parsed, Parser, Retry, Route, avro};
+use crate::model::{Batch, Order, Timestamp};
+use crate::sink::{Routed, Template};
+
+/// What an event holds besides its text, from parsing to the commit.
+const EVENT_BYTES: usize = 700;
+/// Its text is held as it came, as columns and as Parquet.
+const TEXT_COPIES: usize = 3;
+const REMEMBERED_TOPICS: usize = 10_000;
+
+/// What worker threads need to make events of a batch.
+pub struct Reader {
+    pub parser: Parser,
+    pub options: Arc<Options>,
+    pub selection: Selection,
+}
+
+/// What lasts from one flush of events to the next.
+pub struct Router {
+    pub reader: Arc<Reader>,
+    template: Option<Template>,
+    last_arrival: i64,
+    /// Where each topic's events last went. A tombstone has only its topic to go by.
+    topics: HashMap<String, Arc<Route>>,
+}
+
+#[derive(Default)]
+pub struct Shares {
+    pub root: Events,
+    pub routed: BTreeMap<String, Routed>,
+}
+
+/// What a batch will take if each message is one event.
+pub fn expected_bytes(batch: &Batch) -> usize {
+    batch.payload_size() * TEXT_COPIES + avro::count_messages(batch) * (EVENT_BYTES + batch.origin.overhead())
+}
+
+impl Reader {
+    /// Has each wanted event checked against its own table's `--drop`. The flush has `before` messages so far.
+    pub fn read(&self, batch: Batch, before: usize) -> Result<Result<Parsed, Retry>> {
+        let (selection, mut parsed) = match self.parser.parse(batch, before) {
+            Ok(parsed) => (&self.selection, parsed),
+            Err(retry) => return Ok(Err(retry)),
+        };
+        let may_drop = !self.options.drop.is_empty()
+            || !selection.options.is_empty()
+            || parsed.events.iter().any(|event| event.is_redriven);
+        for events in parsed.events.chunk_by_mut(|a, b| Arc::ptr_eq(&a.route, &b.route)) {
+            let route = events[0].route.clone();
+            selection.check_near_misses(&route)?;
+            if may_drop && selection.wants(&route) {
+                let options = selection.options_of(&route).map_or(&self.options, |own| &own.decode);
+                events.iter_mut().try_for_each(|event| event.screen(options))?;
+            }
+        }
+        Ok(Ok(parsed))
+    }
+
+    /// Applies `--include` and `--exclude`. False if the event is to be passed over.
+    fn admit(&self, event: &mut ChangeEvent) -> bool {
+        if event.is_redriven {
+            if !event.is_bad() && !self.selection.wants(&event.route) {
+                let why = "the redrive's --include or --exclude leaves it out; redrive without them, or with --discard";
+                event.refuse(why.to_owned());
+            }
+            return true;
+        }
+        if !event.is_unidentified() {
+            return self.selection.wants(&event.route);
+        }
+        let namings = event.namings(&self.options);
+        self.selection.judge(&namings).unwrap_or_else(|| {
+            if !event.is_bad() && !matches!(namings[..], [Naming::Nameless]) {
+                event.refuse("it wraps events of a table that may be left out; check --envelope".to_owned());
+            }
+            event.withhold();
+            true
+        })
+    }
+}
+
+impl Router {
+    pub fn new(options: Arc<Options>, selection: Selection, template: Option<Template>) -> Self {
+        let reader = Arc::new(Reader { parser: Parser::new(options.clone()), options, selection });
+        Self { reader, template, last_arrival: i64::MIN, topics: HashMap::new() }
+    }
+
+    /// Gives how many bytes the events will take.
+    pub fn route(&mut self, parsed: Parsed, shares: &mut Shares, now: Timestamp) -> usize {
+        let Parsed { batch, mut events, copied_bytes, .. } = parsed;
+        let bytes = batch.memory()
+            + batch.payload_size().max(copied_bytes) * (TEXT_COPIES - 1)
+            + copied_bytes
+            + events.len() * EVENT_BYTES;
+        events.iter_mut().for_each(|event| self.stamp(event, now));
+        let reader = &*self.reader;
+        if reader.selection.is_narrowing() {
+            events.retain_mut(|event| reader.admit(event));
+        }
+        let Some(template) = &self.template else {
+            events.into_iter().for_each(|event| shares.root.push(event));
+            return bytes;
+        };
+        let mut last = None::<(Arc<Route>, Result<&mut Routed, String>)>;
+        for mut event in events {
+            if event.is_bad() {
+                shares.root.push(event);
+                continue;
+            }
+            let (route, mut share) = match last.filter(|(route, _)| Arc::ptr_eq(route, &event.route)) {
+                Some(same) => same,
+                None => (
+                    event.route.clone(),
+                    template.fill(&event.route).map(|folder| {
+                        let share = shares.routed.entry(folder).or_default();
+                        let own = reader.selection.options_of(&event.route);
+                        share.options.extend(
+                            own.filter(|own| !share.options.iter().any(|known| Arc::ptr_eq(known, own))).cloned(),
+                        );
+                        share
+                    }),
+                ),
+            };
+            match &mut share {
+                Ok(share) => share.events.push(event),
+                Err(_) if event.is_tombstone() => {}
+                Err(why) => {
+                    event.refuse(why.clone());
+                    shares.root.push(event);
+                }
+            }
+            last = Some((route, share));
+        }
+        bytes
+    }
+
+    fn stamp(&mut self, event: &mut ChangeEvent, now: Timestamp) {
+        if event.order == Order::Kept {
+            self.last_arrival = now.0.max(self.last_arrival + 1);
+            event.rank.arrival = self.last_arrival;
+        }
+        let Some(topic) = &event.route.topic else { return };
+        match self.topics.get(topic) {
+            Some(route) if event.is_tombstone() => event.route = route.clone(),
+            // A topic may carry many tables, and tells only the one that it is named after.
+            Some(route) if event.is_bad() && !event.is_event() && route.table == event.route.table => {
+                event.route = route.clone()
+            }
+            known if event.is_event() && known != Some(&event.route) && self.topics.len() < REMEMBERED_TOPICS => {
+                self.topics.insert(topic.clone(), event.route.clone());
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! A struct's columns, and finding the one that a field's name means.
+//!
+//! Records from one producer list their fields in one order. So each column remembers how its
+//! name was last spelled and which column came next, and most names cost one comparison.
+
+use anyhow::Result;
+use arrow_array::ArrayRef;
+use foldhash::HashMap;
+
+use super::Builder;
+use crate::model::{Column, fold_name};
+
+/// Bounds what is remembered about input whose field names never repeat.
+const REMEMBERED_NAMES: usize = 4096;
+
+pub struct Fields {
+    pub builders: Vec<Builder>,
+    /// The NOT NULL columns.
+    pub required: Vec<usize>,
+    /// The names that lead here from the row, with a final dot.
+    pub path: String,
+    spellings: Vec<Spelling>,
+    /// The column that followed each column last time. The last entry is for the first field.
+    successors: Vec<usize>,
+    exact: HashMap<Vec<u8>, Option<usize>>,
+    folded: HashMap<String, usize>,
+}
+
+/// A name as it stood in the input, with its quotes.
+#[derive(Default)]
+struct Spelling {
+    quoted: Vec<u8>,
+    name: Vec<u8>,
+    /// The first sixteen bytes of `quoted`, and which of them exist.
+    head: u128,
+    mask: u128,
+}
+
+impl Spelling {
+    fn set(&mut self, quoted: &[u8], name: &[u8]) {
+        let count = quoted.len().min(16);
+        let (mut head, mut mask) = ([0; 16], [0; 16]);
+        head[..count].copy_from_slice(&quoted[..count]);
+        mask[..count].fill(0xFF);
+        (self.head, self.mask) = (u128::from_le_bytes(head), u128::from_le_bytes(mask));
+        quoted.clone_into(&mut self.quoted);
+        name.clone_into(&mut self.name);
+    }
+
+    #[inline(always)]
+    fn starts(&self, text: &[u8]) -> bool {
+        match text.first_chunk::<16>() {
+            Some(block) if self.quoted.len() <= 16 => {
+                u128::from_le_bytes(*block) & self.mask == self.head && self.mask != 0
+            }
+            _ => !self.quoted.is_empty() && text.starts_with(&self.quoted),
+        }
+    }
+}
+
+/// What a name turned out to mean.
+pub enum Found {
+    Column(usize),
+    /// Another spelling has already filled that column in this row.
+    Taken,
+    Unknown,
+}
+
+impl Fields {
+    pub fn new(columns: &[Column], settled: &[Column], path: String, rows: usize) -> Self {
+        // Inferred columns always come after the settled ones.
+        let builder = |(index, column): (usize, &Column)| {
+            Builder::new(column, settled.get(index), format!("{path}{}", column.name), rows)
+        };
+        let indexed = || columns.iter().enumerate();
+        Self {
+            builders: indexed().map(builder).collect(),
+            required: indexed().filter(|(_, column)| !column.nullable).map(|(index, _)| index).collect(),
+            spellings: columns.iter().map(|_| Spelling::default()).collect(),
+            successors: vec![0; columns.len() + 1],
+            exact: indexed().map(|(index, column)| (column.name.clone().into_bytes(), Some(index))).collect(),
+            folded: indexed().rev().map(|(index, column)| (fold_name(&column.name), index)).collect(),
+            path,
+        }
+    }
+
+    /// Keeps the input's fields out of a column that Alluvium fills.
+    pub fn reserve(&mut self, index: usize) {
+        self.exact.retain(|_, found| *found != Some(index));
+        self.folded.retain(|_, found| *found != index);
+    }
+
+    /// What to pass as `previous` for an object's first field.
+    #[inline(always)]
+    pub fn start(&self) -> usize {
+        self.builders.len()
+    }
+
+    /// The column and the length of the quoted name that `text` starts with, if that followed `previous` last time.
+    #[inline(always)]
+    pub fn predict(&self, previous: usize, text: &[u8]) -> Option<(usize, usize)> {
+        let index = self.successors[previous];
+        Some((index, self.spellings.get(index).filter(|spelling| spelling.starts(text))?.quoted.len()))
+    }
+
+    pub fn find(&mut self, previous: usize, quoted: &[u8], name: &[u8], row: usize) -> Found {
+        let index = self.exact.get(name).copied().unwrap_or_else(|| {
+            let index = self.folded.get(&fold_name(&String::from_utf8_lossy(name))).copied();
+            if self.exact.len() < self.builders.len() + REMEMBERED_NAMES {
+                self.exact.insert(name.to_vec(), index);
+            }
+            index
+        });
+        let Some(index) = index else { return Found::Unknown };
+        let spelling = &mut self.spellings[index];
+        if spelling.quoted != quoted {
+            if self.builders[index].has_value(row) && spelling.name != name {
+                return Found::Taken;
+            }
+            spelling.set(quoted, name);
+        }
+        self.successors[previous] = index;
+        Found::Column(index)
+    }
+
+    pub fn truncate(&mut self, length: usize) {
+        self.builders.iter_mut().for_each(|builder| builder.truncate(length));
+    }
+
+    pub fn finish(self, length: usize) -> Result<Vec<ArrayRef>> {
+        self.builders.into_iter().map(|builder| builder.finish(length)).collect()
+    }
+}

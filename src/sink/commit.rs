@@ -1,0 +1,202 @@
+//! Commits one table's share of a flush, and deals with the writers that got in between.
+
+use anyhow::Result;
+
+use super::flush::Tally;
+use super::index::{Allowance, KeyIndex};
+use super::positions::PositionCheck;
+use super::stage::{Merged, Staged};
+use super::writer::{Role, Shared, TableWriter};
+use crate::delta::{CommitOutcome, FileWriter, IdsToCheck, Proposal, Split, Stale};
+use crate::format::{Folded, OnBadRecord};
+use crate::model::{Head, KeyState, MessageId, Positions, Progress};
+
+/// What a commit records besides its rows.
+pub enum Record<'a> {
+    /// A routed table's progress follows from its events. Reading resumed from these positions.
+    Routed(&'a PositionCheck, &'a Positions),
+    Root {
+        progress: &'a Progress,
+        /// How far the routed tables have come.
+        tables: Positions,
+        /// There is reason to commit, whatever the share holds.
+        is_needed: bool,
+    },
+}
+
+/// What a table has taken.
+pub struct Landed {
+    pub tally: Tally,
+    pub consumed_letters: Vec<MessageId>,
+}
+
+impl TableWriter {
+    /// If it is stale, the whole flush must be gathered again.
+    pub async fn land(
+        &mut self,
+        mut staged: Staged,
+        record: Record<'_>,
+        shared: &Shared<'_>,
+    ) -> Result<Result<Landed, Stale>> {
+        loop {
+            let (mut own, none) = (Progress::default(), Positions::new());
+            let (progress, tables, is_needed) = match &record {
+                Record::Root { progress, tables, is_needed } => (*progress, tables, *is_needed || !progress.is_empty()),
+                Record::Routed(..) => {
+                    own = staged.merged.as_ref().map_or(own, |merged| self.progress_of(&merged.events));
+                    (&own, &none, false)
+                }
+            };
+            let is_redrive = !progress.letters.is_empty();
+            let mut consumed_letters = progress.letters.clone();
+            consumed_letters.retain(|id| self.role != Role::Routed || !shared.split_letters.contains(id));
+            consumed_letters.sort_unstable();
+            if !is_needed
+                && staged.tally.letters.is_empty()
+                && staged.merged.as_ref().is_none_or(|merged| merged.folded.changes_nothing())
+            {
+                return Ok(Ok(Landed { tally: staged.tally, consumed_letters: Vec::new() }));
+            }
+
+            let mut proposal = self.propose(&mut staged, progress, &consumed_letters, shared).await?;
+            proposal.stamp(tables.clone());
+            let stale = match self.commit(proposal, staged.merged.as_deref_mut(), shared).await? {
+                CommitOutcome::Stale(stale) => stale,
+                CommitOutcome::Committed(_) => {
+                    self.seen.extend(progress.positions.clone().into_iter().chain(tables.clone()));
+                    if self.role == Role::Routed {
+                        self.covered.extend(progress.positions.clone());
+                    }
+                    if is_redrive || !staged.tally.letters.is_empty() {
+                        shared.letters.lock().await.publish(&self.table).await?;
+                    }
+                    return Ok(Ok(Landed { tally: self.committed(staged, shared).await?, consumed_letters }));
+                }
+            };
+
+            let Some(merged) = staged.merged else { return Ok(Err(stale)) };
+            match (&stale, &record) {
+                (Stale::Layout | Stale::Files, _) => {}
+                (Stale::Duplicates, Record::Routed(..)) if !is_redrive => {}
+                (Stale::Positions, Record::Routed(check, root)) if !is_redrive => self.align(check, root).await?,
+                _ => return Ok(Err(stale)),
+            }
+            shared.letters.lock().await.publish(&self.table).await?;
+            // The flush can no longer be cut, and its values have been found to fit.
+            let (earlier, events) = (staged.tally, { merged }.events);
+            staged = self.stage(events, shared, &Allowance::unlimited()).await?;
+            staged.tally.counts.duplicates += earlier.counts.duplicates;
+            // What is done about bad records is decided for the flush as a whole.
+            let is_judged = self.options.max_bad_share.is_some() && staged.tally.bad_records() > earlier.bad_records();
+            if is_judged || (self.options.decode.on_bad_record == OnBadRecord::Fail && !staged.tally.letters.is_empty())
+            {
+                return Ok(Err(Stale::Layout));
+            }
+        }
+    }
+
+    /// The commit with its new rows, its messages and its dead letters, all uploaded.
+    async fn propose(
+        &self,
+        staged: &mut Staged,
+        progress: &Progress,
+        consumed: &[MessageId],
+        shared: &Shared<'_>,
+    ) -> Result<Proposal> {
+        let Staged { tally, definition, files, merged } = staged;
+        let mut proposal = self.table.propose(definition.clone(), &self.options.name);
+        let upload = async {
+            let mut files = files.take();
+            if let Some(Merged { folded, .. }) = merged.as_deref_mut() {
+                let store = if folded.keying.key.is_empty() { self.table.store() } else { self.keys.store() };
+                let files = files.insert(FileWriter::new(store.clone(), definition.clone(), shared.limits));
+                for rows in std::mem::take(&mut folded.rows) {
+                    files.push(Split::new(rows, definition)?).await?;
+                }
+            }
+            futures::future::OptionFuture::from(files.map(FileWriter::upload)).await.transpose()
+        };
+        let record_messages = async {
+            match IdsToCheck::new(&progress.messages) {
+                Some(ids) => self.table.record_messages(&mut proposal, ids).await,
+                None => Ok(()),
+            }
+        };
+        let (files, ()) = futures::try_join!(upload, record_messages)?;
+        proposal.add_files(files.unwrap_or_default());
+        shared.letters.lock().await.decide(&mut proposal, &self.table, &tally.letters, consumed).await?;
+        proposal.move_positions(&progress.positions, &self.seen);
+        Ok(proposal)
+    }
+
+    /// Adds what the changes do to the rows that are stored, for as long as the fold still holds.
+    async fn commit(
+        &mut self,
+        mut base: Proposal,
+        merged: Option<&mut Merged>,
+        shared: &Shared<'_>,
+    ) -> Result<CommitOutcome> {
+        let Some(Merged { folded: Folded { effects, keying, .. }, keys, known, read, .. }) = merged else {
+            return self.table.commit(&base).await;
+        };
+        if keying.key.is_empty() {
+            if let Some((floor, _)) = effects.truncated {
+                KeyIndex::truncate_unkeyed(&self.table, &mut base, floor).await?;
+            }
+            return self.table.commit(&base).await;
+        }
+        loop {
+            let mut proposal = base.clone();
+            self.keys
+                .apply(&self.table, &mut proposal, effects, (keys, &known.key_states), shared.limits.parquet_bytes)
+                .await?;
+            match self.table.commit(&proposal).await? {
+                CommitOutcome::Stale(Stale::Files) if base.rebase(&self.table) => {}
+                outcome => return Ok(outcome),
+            }
+            // The new rows are still right unless the other writer changed one of their keys.
+            // The old ones may have moved, so the masks are made again.
+            self.keys.sync(&self.table, &keying.key).await?;
+            let now = self.keys.key_states(keys).await?;
+            // Another engine's update keeps a row's rank, so only its place shows that the values are the ones read.
+            let agrees = |(now, then): (&KeyState, &KeyState)| {
+                now.agrees_with(then) && (now.row == then.row || then.row.is_none_or(|row| !read.contains(&row)))
+            };
+            let (theirs, ours) = (self.keys.timeline(), &mut effects.timeline);
+            let is_unchanged = now.iter().zip(&known.key_states).all(agrees)
+                && self.keys.floors(&self.table) == known.floors
+                && theirs.has_epochs_of(&known.timeline)
+                && ours.has_epochs_of(&known.timeline);
+            if !is_unchanged || effects.truncated.is_some() {
+                return Ok(CommitOutcome::Stale(Stale::Files));
+            }
+            ours.head = ours.head.into_iter().chain(theirs.head).reduce(Head::reaching);
+            known.key_states = now;
+        }
+    }
+
+    /// What follows a commit.
+    async fn committed(&mut self, Staged { mut tally, merged, .. }: Staged, shared: &Shared<'_>) -> Result<Tally> {
+        tally.counts.commits = 1;
+        self.warn_of_ignored(std::mem::take(&mut tally.ignored));
+        let now = self.table.store().world.now();
+        let happened =
+            merged.as_ref().and_then(|merged| merged.events.iter().rev().find_map(|event| event.logged.time));
+        shared.meter.update(|health| {
+            let freshness = health.tables.entry(self.table.name().to_owned()).or_default();
+            freshness.last_row = (tally.counts.taken > 0).then_some(now).or(freshness.last_row);
+            freshness.delay = happened.map(|happened| now.since(happened)).or(freshness.delay);
+        });
+        if let Some(Folded { notices, keying, .. }) = merged.map(|merged| merged.folded) {
+            notices.iter().for_each(|notice| self.warn(format!("{}: {notice}", self.table.name())));
+            if !keying.key.is_empty() {
+                self.keys.sync(&self.table, &keying.key).await?;
+                self.keys.store().forget();
+            }
+        }
+        if self.role == Role::Routed {
+            self.table.checkpoint_if_due().await;
+        }
+        Ok(tally)
+    }
+}

@@ -1,0 +1,94 @@
+//! A flush as the sink is given it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+
+use super::options::TableOptions;
+use crate::delta::{Definition, FileWriter};
+use crate::format::Events;
+use crate::meter::Counts;
+use crate::model::{DeadLetter, Progress};
+use crate::runtime::Permit;
+
+/// A smaller flush says too little about the stream to be judged.
+const JUDGED_MESSAGES: u64 = 100;
+/// The dead letters of one flush that are logged one by one.
+const LOGGED_LETTERS: usize = 3;
+
+pub struct Flush {
+    pub messages: usize,
+    pub progress: Progress,
+    pub root: Share,
+    /// By their folders under the prefix.
+    pub routed: BTreeMap<String, Routed>,
+    /// For all that it holds until it has landed.
+    pub permit: Permit,
+}
+
+/// What one table gets of a flush.
+pub enum Share {
+    /// Rows that need nothing from the table, and so are Parquet already.
+    Rows(Box<Appended>),
+    Events(Events),
+}
+
+#[derive(Default)]
+pub struct Routed {
+    pub events: Events,
+    /// Those of its database tables that have their own.
+    pub options: Vec<Arc<TableOptions>>,
+}
+
+pub struct Appended {
+    /// What the table was taken to be.
+    pub basis: Option<Arc<Definition>>,
+    /// What the rows make of it.
+    pub definition: Arc<Definition>,
+    pub files: FileWriter,
+    pub tally: Tally,
+}
+
+/// What came of some messages.
+#[derive(Default)]
+pub struct Tally {
+    pub counts: Counts,
+    pub letters: Vec<DeadLetter>,
+    /// The fields that were left out.
+    pub ignored: BTreeSet<String>,
+}
+
+impl Tally {
+    /// Takes a table's counts, and a few of its letters as examples.
+    pub(super) fn add(&mut self, table: &Self) {
+        self.counts += table.counts;
+        self.letters.extend(table.letters.iter().take(LOGGED_LETTERS.saturating_sub(self.letters.len())).cloned());
+    }
+
+    pub(super) fn bad_records(&self) -> u64 {
+        self.counts.dead_letters + self.counts.rescued
+    }
+
+    pub fn log_letters(&self, kept: &str) {
+        for letter in &self.letters {
+            tracing::warn!("{letter}; kept in {kept}");
+        }
+        if let more @ 1.. = self.counts.dead_letters - self.letters.len() as u64 {
+            tracing::warn!("{more} more bad records are kept in {kept}");
+        }
+    }
+
+    /// Fails if so much is bad that the producer or the settings must be wrong.
+    pub(super) fn check_bad_share(&self, most: f64) -> Result<()> {
+        let (bad, records) = (self.bad_records(), self.counts.taken + self.counts.dead_letters);
+        let example =
+            self.letters.first().map_or_else(|| "values do not fit their columns".to_owned(), DeadLetter::to_string);
+        ensure!(
+            self.counts.messages < JUDGED_MESSAGES || bad as f64 <= most * records as f64,
+            "{bad} of {records} records are bad, which is more than --max-bad-share allows ({example}); none of them was acknowledged; \
+ fix the cause, or pass --max-bad-share 100% to take them as they are"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,120 @@
+//! Turns the effects of a fold into a commit: which rows stop counting, and what is remembered of them.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use roaring::RoaringTreemap;
+
+use super::fetch::UNWRITTEN;
+use super::{KeyIndex, order};
+use crate::delta::markers::{Kind, Marker};
+use crate::delta::{FileWriter, NOTES, Proposal, Scan, Split, Table, WriterLimits, mask};
+use crate::merge::{DeletedRow, Effects, Row};
+use crate::model::{KeyHash, KeyState, Rank, TableField};
+
+impl KeyIndex {
+    /// Adds all but the new rows to a commit. `key_states` are those of `keys` as the table is now,
+    /// so the commit holds only if it is the next.
+    pub async fn apply(
+        &self,
+        table: &Table,
+        proposal: &mut Proposal,
+        effects: &Effects,
+        (keys, key_states): (&[KeyHash], &[KeyState]),
+        parquet_bytes: usize,
+    ) -> Result<()> {
+        proposal.is_exclusive = true;
+        let mut masked = BTreeMap::<u32, RoaringTreemap>::new();
+        order::stamp_timeline(proposal, &effects.timeline);
+        if let Some((floor, kept)) = effects.truncated {
+            let timeline = effects.timeline.clone();
+            masked.extend(self.index.select(move |entry| floor.beats(timeline.of_stored(entry.rank), kept)).await?);
+            order::stamp_truncate(proposal, floor);
+        }
+        for state in effects.replaced.iter().map(|key| &key_states[*key]) {
+            for place in state.row.iter().chain(&state.doubles) {
+                masked.entry(place.file).or_default().insert(place.row.into());
+            }
+        }
+        let arrival = effects.arrival.filter(|arrival| Some(*arrival) > Self::latest_arrival(table));
+        proposal.stamp(arrival.map(|arrival| (TableField::Arrival, arrival)));
+        let markers = self.markers_of(effects, keys, key_states).await?;
+        self.note_markers(table, proposal, markers).await?;
+
+        let (now, mut survivors) = (self.store.world.now().millis(), Vec::new());
+        for (slot, mut rows) in masked {
+            let stored = &self.files[&slot];
+            rows |= &*self.index.slots.0[&slot];
+            proposal.removes.push(stored.file.removal(now));
+            if rows.len() < stored.rows {
+                survivors.push((stored.file.clone(), stored.rows, rows));
+            }
+        }
+        if self.settings.uses_deletion_vectors(&proposal.definition) {
+            proposal.adds.extend(mask::write(&self.store, survivors).await?);
+            return Ok(());
+        }
+        if survivors.is_empty() {
+            return Ok(());
+        }
+        let (definition, permit) = (proposal.definition.clone(), self.budgets.workspace.acquire(usize::MAX).await);
+        let limits = WriterLimits { arrow_bytes: permit.bytes() / 3, held_bytes: permit.bytes() / 2, parquet_bytes };
+        let new_writer = || FileWriter::new(self.store.clone(), definition.clone(), limits);
+        for (file, _, rows) in survivors {
+            let (mut scan, mut writer) =
+                (Scan::new(&self.store, definition.clone(), vec![(file, Some(rows))]), new_writer());
+            while let Some(rows) = scan.next().await? {
+                writer.push(Split::new(rows, &definition)?).await?;
+                if writer.is_full() {
+                    proposal.add_files(std::mem::replace(&mut writer, new_writer()).upload().await?);
+                }
+            }
+            proposal.add_files(writer.upload().await?);
+        }
+        Ok(())
+    }
+
+    /// A truncate has no key. If it comes before the table has one, every row is older than it.
+    pub async fn truncate_unkeyed(table: &Table, proposal: &mut Proposal, floor: Rank) -> Result<()> {
+        proposal.is_exclusive = true;
+        order::stamp_truncate(proposal, floor);
+        proposal.stamp([(TableField::Arrival, floor.arrival)]);
+        let now = table.world().now().millis();
+        table.log.for_each_file(|file| proposal.removes.push(file.removal(now))).await
+    }
+
+    async fn markers_of(&self, effects: &Effects, keys: &[KeyHash], key_states: &[KeyState]) -> Result<Vec<Marker>> {
+        let path = format!("{NOTES}/deleted-{}{UNWRITTEN}", self.store.world.uuid());
+        let (mut unwritten, mut lines, mut markers) = (Vec::new(), 0.., Vec::new());
+        for (key, rank, former) in &effects.deleted {
+            let former = match former {
+                DeletedRow::Unneeded | DeletedRow::Unwritten(_, Row::Typed(_)) => None,
+                DeletedRow::Stored => {
+                    key_states[*key].row.map(|place| (self.files[&place.file].file.path.clone(), place.row))
+                }
+                DeletedRow::Unwritten(_, Row::Encoded(row)) => {
+                    // In JSON a line end is only ever white space.
+                    unwritten.extend(row.iter().filter(|byte| **byte != b'\n').chain(b"\n"));
+                    lines.next().map(|line| (path.clone(), line))
+                }
+            };
+            markers.push(Marker { hash: keys[*key], kind: Kind::Deleted, rank: *rank, former });
+        }
+        if !unwritten.is_empty() {
+            self.store.put(&path, unwritten.into()).await?;
+        }
+        let held = effects.held.iter().map(|(key, rank)| Marker {
+            hash: keys[*key],
+            kind: Kind::Held,
+            rank: *rank,
+            former: None,
+        });
+        let inherited = effects.inherited.iter().map(|(hash, rank)| Marker {
+            hash: *hash,
+            kind: Kind::Deleted,
+            rank: *rank,
+            former: None,
+        });
+        Ok(markers.into_iter().chain(held).chain(inherited).collect())
+    }
+}

@@ -1,0 +1,146 @@
+//! Reads a few columns of a few rows, for changes that lack them. Only their pages are fetched.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, Result};
+use arrow_array::RecordBatch;
+use foldhash::HashMap;
+use futures::{StreamExt, TryStreamExt, stream};
+use parquet::arrow::arrow_reader::RowSelection;
+
+use super::KeyIndex;
+use crate::delta::Table;
+use crate::delta::log::actions::{Add, object_path};
+use crate::delta::parquet_file::{self, Access};
+use crate::delta::read::{Projection, batch_rows};
+use crate::json;
+use crate::merge::{Row, TypedRow};
+use crate::model::{Column, RowAddress};
+use crate::runtime::{Budget, Permit};
+
+const PARALLEL_FILES: usize = 4;
+/// Ends the name of a file of rows that were deleted before they were written.
+pub const UNWRITTEN: &str = ".jsonl";
+/// Few, since the rows that are wanted may be far wider than their file's average.
+const BATCH_ROWS: usize = 32;
+
+/// The memory for the stored values of one flush, which all of its tables share.
+pub struct Allowance {
+    limit: usize,
+    spent: Mutex<Spent>,
+}
+
+struct Spent {
+    permit: Permit,
+    rows_wanted: usize,
+    rows_read: usize,
+}
+
+/// The values do not fit in the allowance.
+#[derive(Debug)]
+pub struct Overdrawn;
+
+impl std::fmt::Display for Overdrawn {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the stored values that the changes need do not fit in memory")
+    }
+}
+
+impl std::error::Error for Overdrawn {}
+
+impl Allowance {
+    pub fn new(budget: &Budget, limit: usize) -> Arc<Self> {
+        Arc::new(Self { limit, spent: Mutex::new(Spent { permit: budget.permit(0), rows_wanted: 0, rows_read: 0 }) })
+    }
+
+    pub fn unlimited() -> Arc<Self> {
+        Self::new(&Budget::new(usize::MAX), usize::MAX)
+    }
+
+    fn spent(&self) -> MutexGuard<'_, Spent> {
+        self.spent.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// How much of it all the wanted rows would take, going by those that were read.
+    pub fn share_needed(&self) -> f64 {
+        let spent = self.spent();
+        spent.permit.bytes() as f64 / spent.rows_read.max(1) as f64 * spent.rows_wanted as f64
+            / self.limit.max(1) as f64
+    }
+
+    fn take(&self, rows: RecordBatch) -> Result<Vec<Row>> {
+        let mut spent = self.spent();
+        let bytes = spent.permit.bytes() + rows.get_array_memory_size();
+        spent.permit.resize(bytes);
+        spent.rows_read += rows.num_rows();
+        if bytes > self.limit { Err(Overdrawn.into()) } else { Ok(TypedRow::all(rows).map(Row::Typed).collect()) }
+    }
+}
+
+impl KeyIndex {
+    /// A deleted row whose file has been vacuumed is left out.
+    pub async fn fetch(
+        &self,
+        table: &Table,
+        places: &[RowAddress],
+        columns: Vec<Column>,
+        allowance: &Arc<Allowance>,
+    ) -> Result<HashMap<RowAddress, Row>> {
+        let Some(definition) = table.definition() else { return Ok(HashMap::default()) };
+        let projection = &Projection::new(definition.clone(), columns);
+        let mut files = BTreeMap::<u32, Vec<u32>>::new();
+        places.iter().for_each(|place| files.entry(place.file).or_default().push(place.row));
+        for rows in files.values_mut() {
+            rows.sort_unstable();
+            rows.dedup();
+            allowance.spent().rows_wanted += rows.len();
+        }
+        let fetch = |(file, rows): (u32, Vec<u32>)| async move {
+            let found = self.rows_of(file, &rows, projection, allowance).await?;
+            anyhow::Ok(rows.into_iter().map(move |row| RowAddress { file, row }).zip(found).collect::<Vec<_>>())
+        };
+        Ok(stream::iter(files).map(fetch).buffered(PARALLEL_FILES).try_concat().await?.into_iter().collect())
+    }
+
+    async fn rows_of(
+        &self,
+        file: u32,
+        rows: &[u32],
+        projection: &Projection,
+        allowance: &Arc<Allowance>,
+    ) -> Result<Vec<Row>> {
+        let file = match (self.files.get(&file), self.formers.get(&file)) {
+            (Some(stored), _) => stored.file.clone(),
+            (_, Some(path)) if path.ends_with(UNWRITTEN) => {
+                let all = self.store.get(path).await?.map_or_else(Vec::new, |(bytes, _)| json::split(&bytes));
+                return Ok(rows.iter().map_while(|row| all.get(*row as usize).cloned().map(Row::Encoded)).collect());
+            }
+            (_, Some(path)) => match self.store.head(&object_path(path)).await? {
+                Some(found) => Add { path: path.clone(), size: found.size, ..Add::default() },
+                None => return Ok(Vec::new()),
+            },
+            _ => return Ok(Vec::new()),
+        };
+        let path = object_path(&file.path);
+        let read = async {
+            let builder = parquet_file::open(&self.store, &path, Some(file.size), Access::Rows).await?;
+            let total = builder.metadata().file_metadata().num_rows() as usize;
+            let ranges = rows.iter().map(|row| *row as usize).filter(|row| *row < total).map(|row| row..row + 1);
+            let selection = RowSelection::from_consecutive_ranges(ranges, total);
+            let batch_rows = batch_rows(&builder).min(BATCH_ROWS);
+            let mut groups =
+                projection.apply(builder).with_batch_size(batch_rows).with_row_selection(selection).build()?;
+            let mut found = Vec::new();
+            while let Some(reader) = groups.next_row_group().await? {
+                let (projection, file, allowance) = (projection.clone(), file.clone(), allowance.clone());
+                let decode = move || {
+                    reader.map(|stored| allowance.take(projection.conform(stored?, &file)?)).collect::<Result<Vec<_>>>()
+                };
+                found.extend(self.store.world.compute(decode).await?.concat());
+            }
+            anyhow::Ok(found)
+        };
+        read.await.with_context(|| format!("cannot read {}/{path}", self.store.name()))
+    }
+}

@@ -1,0 +1,214 @@
+//! Keys to entries: a few runs, which are merged when they are many and go to disk when memory is short.
+//!
+//! An entry is never removed. It stops counting when its file leaves the table or its row is
+//! masked, and the next merge leaves it out.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use foldhash::HashMap;
+use roaring::RoaringTreemap;
+
+use super::run::{Medium, Run};
+use crate::delta::markers::{ENTRY_BYTES, Entry, Kind};
+use crate::model::KeyHash;
+use crate::runtime::{Budget, Permit, World};
+
+const MOST_IN_MEMORY: usize = 32;
+const MOST_ON_DISK: usize = 3;
+/// Fewer keys than this are not worth a second thread.
+const PARALLEL_KEYS: usize = 2048;
+
+/// The slots that count, each with its masked rows.
+#[derive(Clone, Default)]
+pub struct Slots(pub HashMap<u32, Arc<RoaringTreemap>>);
+
+impl Slots {
+    pub fn is_live(&self, entry: &Entry) -> bool {
+        self.0.get(&entry.slot).is_some_and(|mask| entry.kind != Kind::Row || !mask.contains(entry.row.into()))
+    }
+}
+
+pub struct Index {
+    pub slots: Arc<Slots>,
+    runs: Vec<Arc<Run>>,
+    next_slot: u32,
+    /// For all of a pipeline's indexes.
+    pool: Budget,
+    permit: Permit,
+    world: World,
+}
+
+impl Index {
+    pub fn new(pool: Budget, world: World) -> Self {
+        Self { slots: Arc::default(), runs: Vec::new(), next_slot: 0, permit: pool.permit(0), pool, world }
+    }
+
+    pub fn slots_used(&self) -> u32 {
+        self.next_slot
+    }
+
+    pub fn open_slot(&mut self, mask: Arc<RoaringTreemap>) -> u32 {
+        self.next_slot += 1;
+        self.set_mask(self.next_slot, mask);
+        self.next_slot
+    }
+
+    pub fn set_mask(&mut self, slot: u32, mask: Arc<RoaringTreemap>) {
+        Arc::make_mut(&mut self.slots).0.insert(slot, mask);
+    }
+
+    pub fn close_slot(&mut self, slot: u32) {
+        Arc::make_mut(&mut self.slots).0.remove(&slot);
+    }
+
+    pub async fn insert(&mut self, run: Run) -> Result<()> {
+        self.runs.extend((run.len() > 0).then(|| Arc::new(run)));
+        self.shrink().await?;
+        let mut sizes: Vec<_> = self.runs.iter().filter(|run| !run.is_on_disk()).map(|run| run.len()).collect();
+        if sizes.len() > MOST_IN_MEMORY {
+            // The smallest few that are alike in size, so that no entry is copied often.
+            sizes.sort_unstable();
+            let mut sum = sizes[0];
+            let alike = sizes[1..].iter().enumerate().take_while(|(rank, size)| {
+                sum += **size;
+                *rank == 0 || (**size * 3 <= sum * 2 && sum * ENTRY_BYTES * 8 <= self.pool.limit())
+            });
+            let mut left = alike.count() + 1;
+            self.runs.sort_by_key(|run| run.len());
+            let chosen = |run: &Run| !run.is_on_disk() && left.checked_sub(1).inspect(|fewer| left = *fewer).is_some();
+            self.merge(Medium::Memory, chosen).await?;
+        }
+        Ok(())
+    }
+
+    /// Moves the entries to disk if the pool is full and this index holds a good part of it.
+    pub async fn shrink(&mut self) -> Result<()> {
+        self.count();
+        let in_memory: usize = self.runs.iter().filter(|run| !run.is_on_disk()).map(|run| run.memory()).sum();
+        if self.pool.free() > 0 || in_memory <= self.pool.fair_share() / 4 {
+            return Ok(());
+        }
+        self.merge(self.on_disk(), |run| !run.is_on_disk()).await
+    }
+
+    /// Call after inserting. Each run on disk costs every key a read, so their number is kept low.
+    pub async fn settle(&mut self) -> Result<()> {
+        if self.runs.iter().filter(|run| run.is_on_disk()).count() > MOST_ON_DISK {
+            self.merge(self.on_disk(), |_| true).await?;
+        }
+        Ok(())
+    }
+
+    /// Call after loading a whole table. If any of it is on disk, all of it becomes one run there.
+    pub async fn consolidate(&mut self) -> Result<()> {
+        if self.runs.len() > 1 && self.runs.iter().any(|run| run.is_on_disk()) {
+            self.merge(self.on_disk(), |_| true).await?;
+        }
+        Ok(())
+    }
+
+    fn on_disk(&self) -> Medium {
+        Medium::Disk(self.pool.fair_share() / 12)
+    }
+
+    async fn merge(&mut self, medium: Medium, mut is_chosen: impl FnMut(&Run) -> bool) -> Result<()> {
+        let (chosen, mut kept): (Vec<_>, Vec<_>) = self.runs.iter().cloned().partition(|run| is_chosen(run));
+        let slots = self.slots.clone();
+        let merge = move || {
+            Run::merge(&chosen.iter().map(|run| &**run).collect::<Vec<_>>(), medium, |entry| slots.is_live(entry))
+        };
+        kept.push(Arc::new(self.world.compute(merge).await?));
+        self.runs = kept;
+        self.count();
+        Ok(())
+    }
+
+    fn count(&mut self) {
+        self.permit.resize(self.runs.iter().map(|run| run.memory()).sum());
+    }
+
+    /// The live entries of each key, with the key's index.
+    pub async fn find(&self, keys: &[KeyHash]) -> Result<Vec<(usize, Entry)>> {
+        let mut keys: Vec<_> = keys.iter().copied().zip(0..).collect();
+        // In this order every run is read from front to back.
+        keys.sort_unstable();
+        let search = |keys: &[(KeyHash, usize)]| {
+            let (keys, runs, slots) = (keys.to_vec(), self.runs.clone(), self.slots.clone());
+            self.world.compute(move || {
+                let mut found = Vec::new();
+                runs.iter().try_for_each(|run| run.find(&keys, &mut found))?;
+                found.retain(|(_, entry)| slots.is_live(entry));
+                Ok(found)
+            })
+        };
+        let parts = keys.chunks(keys.len().div_ceil(self.world.cores()).max(PARALLEL_KEYS));
+        Ok(futures::future::try_join_all(parts.map(search)).await?.concat())
+    }
+
+    pub async fn greatest_position(&self) -> Result<Option<i64>> {
+        let runs = self.runs.clone();
+        let search = move || {
+            let mut greatest = None;
+            runs.iter().try_for_each(|run| run.for_each(|entry| greatest = greatest.max(entry.rank.in_database())))?;
+            Ok(greatest.map(|(position, _)| position))
+        };
+        self.world.compute(search).await
+    }
+
+    /// The rows that `is_wanted`, by slot.
+    pub async fn select(
+        &self,
+        is_wanted: impl Fn(&Entry) -> bool + Send + 'static,
+    ) -> Result<HashMap<u32, RoaringTreemap>> {
+        let (runs, slots) = (self.runs.clone(), self.slots.clone());
+        let select = move || {
+            let mut rows = HashMap::<u32, RoaringTreemap>::default();
+            for run in runs {
+                run.for_each(|entry| {
+                    if entry.kind == Kind::Row && is_wanted(&entry) && slots.is_live(&entry) {
+                        rows.entry(entry.slot).or_default().insert(entry.row.into());
+                    }
+                })?;
+            }
+            Ok(rows)
+        };
+        self.world.compute(select).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Rank;
+
+    #[tokio::test]
+    async fn every_live_entry_is_found_however_little_memory_there_is() {
+        for limit in [0, 200 << 10, 1 << 30] {
+            let (pool, mut rng) = (Budget::new(limit), fastrand::Rng::with_seed(limit as u64));
+            let (mut index, mut all) = (Index::new(pool.clone(), World::simulated(0, None)), Vec::new());
+            for step in 0..60 {
+                let slot = index.open_slot(Arc::default());
+                let entry =
+                    |row| Entry { hash: KeyHash(rng.u128(..)), kind: Kind::Row, rank: Rank::UNKNOWN, slot, row };
+                let entries: Vec<_> = (0..if step == 50 { 70_000 } else { step * 10 }).map(entry).collect();
+                index.insert(Run::new(&entries.iter().map(Entry::pack).collect::<Vec<_>>())).await.unwrap();
+                index.settle().await.unwrap();
+                all.extend(entries);
+                match step % 7 {
+                    3 => index.close_slot(slot - 2),
+                    5 => index.set_mask(slot - 1, Arc::new((0..9).collect())),
+                    _ => {}
+                }
+            }
+            assert!(pool.used() <= limit.max(64 << 10) * 2);
+            assert!(index.runs.len() <= MOST_IN_MEMORY + MOST_ON_DISK);
+            let mut found = index.find(&all.iter().map(|entry| entry.hash).collect::<Vec<_>>()).await.unwrap();
+            found.sort_by_key(|(key, _)| *key);
+            let live: Vec<_> = all.into_iter().enumerate().filter(|(_, entry)| index.slots.is_live(entry)).collect();
+            assert!(found == live, "limit {limit}");
+            let rows: u64 = index.select(|_| true).await.unwrap().values().map(RoaringTreemap::len).sum();
+            assert_eq!(rows, live.len() as u64);
+        }
+    }
+}

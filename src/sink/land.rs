@@ -1,0 +1,198 @@
+//! Lands one flush. Every table's share is staged before any is committed, so a flush that is too bad leaves no
+//! trace. The routed tables are then committed side by side, and the root after them.
+
+use std::collections::{BTreeMap, HashSet};
+
+use anyhow::Result;
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::commit::Record;
+use super::flush::{Flush, Share, Tally};
+use super::index::{Allowance, Overdrawn};
+use super::positions::{PositionCheck, receipts_of};
+use super::stage::Staged;
+use super::tables::{PARALLEL_TABLES, Tables};
+use super::writer::{Role, Shared};
+use crate::delta::{IdsToCheck, Stale};
+use crate::format::OnBadRecord;
+use crate::lookup::Documents;
+use crate::meter::{Counts, Meter};
+use crate::model::{DeadLetter, MessageId, Progress};
+
+/// The circumstances of a flush.
+pub struct Landing<'a> {
+    pub check: &'a PositionCheck,
+    pub documents: Option<&'a dyn Documents>,
+    pub meter: &'a Meter,
+    /// The size to aim at for a file.
+    pub parquet_bytes: usize,
+    /// How many parts it could be cut into.
+    pub parts: usize,
+    /// It could be kept open a little longer.
+    pub may_linger: bool,
+    /// It is counted, and nothing is written.
+    pub is_rehearsal: bool,
+}
+
+pub enum Outcome {
+    Landed {
+        tally: Tally,
+        progress: Progress,
+        /// How many of such parts a flush has memory for.
+        fitting: usize,
+    },
+    Redo(Redo),
+}
+
+/// Why a flush must be gathered again. No more of it has landed than is safe to meet again.
+pub enum Redo {
+    /// The tables have other columns or rows by now.
+    Replay,
+    /// Reading must resume from the tables' positions.
+    Restart,
+    /// The table has the messages with these ids, which are sorted.
+    Exclude(Vec<MessageId>),
+    /// The stored values that its changes need fit in memory only for this many parts.
+    Cut(usize),
+    /// It must end after this many parts, before a bad record.
+    Halt(usize, Box<DeadLetter>),
+    /// It has half of a key change, and the other half may be about to come.
+    Linger,
+}
+
+impl From<Stale> for Outcome {
+    fn from(stale: Stale) -> Self {
+        Self::Redo(if stale == Stale::Positions { Redo::Restart } else { Redo::Replay })
+    }
+}
+
+impl Tables {
+    pub async fn land(&mut self, flush: Flush, landing: Landing<'_>) -> Result<Outcome> {
+        let Flush { messages, mut progress, root: share, routed: shares, permit: _permit } = flush;
+        if let Some(ids) = IdsToCheck::new(&progress.messages) {
+            let landed = self.root.table.already_landed(&ids).await?;
+            if !landed.is_empty() {
+                return Ok(Outcome::Redo(Redo::Exclude(landed)));
+            }
+        }
+        let (were_open, is_redrive) = (self.routed.len(), !progress.letters.is_empty());
+        self.open_routed(shares.iter().map(|(folder, share)| (&**folder, &*share.options)).collect(), landing.check)
+            .await?;
+        // A table that has just been opened may have consumed some of the letters that have been read.
+        if self.routed.len() > were_open && is_redrive {
+            return Ok(Outcome::Redo(Redo::Restart));
+        }
+
+        let (mut met, Self { root, routed, letters, budgets, unrecorded, .. }) = (HashSet::new(), self);
+        let root_events = if let Share::Events(events) = &share { Some(events) } else { None };
+        let all_events = shares.values().map(|share| &share.events).chain(root_events).filter(|_| is_redrive);
+        let shared = &Shared {
+            documents: landing.documents,
+            meter: landing.meter,
+            letters,
+            limits: budgets.writer_limits(landing.parquet_bytes, shares.len().min(PARALLEL_TABLES)),
+            split_letters: all_events
+                .flat_map(|events| receipts_of(events).letters)
+                .filter(|id| !met.insert(*id))
+                .collect(),
+        };
+        let root_ids = root_events.filter(|_| root.role == Role::Root).map(|events| receipts_of(events).messages);
+
+        // A short change may need a long stored value.
+        let allowance = &if landing.parts > 1 {
+            Allowance::new(&budgets.flushes, budgets.flush_bytes() / 6)
+        } else {
+            Allowance::unlimited()
+        };
+        let mut events: BTreeMap<_, _> = shares.into_iter().map(|(folder, share)| (folder, share.events)).collect();
+        let (mut writers, events): (Vec<_>, Vec<_>) =
+            routed.iter_mut().filter_map(|(folder, writer)| Some((writer, events.remove(folder)?))).unzip();
+        let staging = async {
+            let stages: Vec<_> = writers
+                .iter_mut()
+                .zip(events)
+                .map(|(writer, events)| writer.stage(events, shared, allowance))
+                .collect();
+            let routed: Vec<_> = stream::iter(stages).buffered(PARALLEL_TABLES).try_collect().await?;
+            let root = match share {
+                Share::Rows(rows) => root.stage_rows(*rows),
+                Share::Events(events) => Some(root.stage(events, shared, allowance).await?),
+            };
+            anyhow::Ok((routed, root))
+        };
+        let (staged, fitting) =
+            (staging.await, ((landing.parts as f64 * 0.8 / allowance.share_needed()) as usize).max(1));
+        let (staged, root_staged) = match staged {
+            Err(error) if error.is::<Overdrawn>() => {
+                return Ok(Outcome::Redo(Redo::Cut(fitting.min(landing.parts - 1))));
+            }
+            Err(error) => return Err(error),
+            Ok((_, None)) => return Ok(Outcome::Redo(Redo::Replay)),
+            Ok((staged, Some(root))) => (staged, root),
+        };
+
+        let mut tally = Tally { counts: Counts { messages: messages as u64, ..Counts::default() }, ..Tally::default() };
+        let (all, mut judged) =
+            (staged.iter().chain([&root_staged]), Tally { counts: tally.counts, ..Tally::default() });
+        all.clone().for_each(|staged| judged.add(&staged.tally));
+        if let Some(redo) = objection(all, &landing, root.options.decode.on_bad_record) {
+            return Ok(Outcome::Redo(redo));
+        }
+        if landing.is_rehearsal {
+            return Ok(Outcome::Landed { tally: judged, progress, fitting });
+        }
+        root.options.max_bad_share.map_or(Ok(()), |most| judged.check_bad_share(most))?;
+
+        let record = || Record::Routed(landing.check, &root.seen);
+        let commits: Vec<_> =
+            writers.iter_mut().zip(staged).map(|(writer, staged)| writer.land(staged, record(), shared)).collect();
+        let outcomes: Vec<_> = stream::iter(commits).buffer_unordered(PARALLEL_TABLES).try_collect().await?;
+        let (mut consumed, mut stale) = (HashSet::new(), None);
+        for outcome in outcomes {
+            match outcome {
+                Ok(landed) => {
+                    tally.add(&landed.tally);
+                    consumed.extend(landed.consumed_letters);
+                }
+                Err(why) => stale = stale.or(Some(why)),
+            }
+        }
+        if stale.is_none() {
+            unrecorded.retain(|id, _| !root.seen.contains_key(id));
+            let (mut tables, mut is_needed) = (unrecorded.clone(), messages > 0 && root_staged.merged.is_none());
+            for writer in writers {
+                let entry = writer.entry_in_root();
+                is_needed |= !entry.is_empty() && writer.matches_root(&root.seen) != Some(true);
+                tables.extend(entry);
+            }
+            // Each of many tables remembers its own messages.
+            let own = Progress {
+                positions: std::mem::take(&mut progress.positions),
+                messages: root_ids.unwrap_or_else(|| progress.messages.clone()),
+                letters: progress.letters.iter().copied().filter(|id| !consumed.contains(id)).collect(),
+            };
+            match root.land(root_staged, Record::Root { progress: &own, tables, is_needed }, shared).await? {
+                Ok(landed) => tally.add(&landed.tally),
+                Err(why) => stale = Some(why),
+            }
+        }
+        let Some(stale) = stale else { return Ok(Outcome::Landed { tally, progress, fitting }) };
+        landing.meter.landed(Counts { messages: 0, ..tally.counts });
+        Ok(stale.into())
+    }
+}
+
+/// What speaks against committing the flush as it is.
+fn objection<'s>(
+    all: impl Iterator<Item = &'s Staged> + Clone,
+    landing: &Landing,
+    policy: OnBadRecord,
+) -> Option<Redo> {
+    let folds = all.filter_map(|staged| Some((&staged.merged.as_ref()?.folded, staged.tally.letters.first())));
+    if landing.may_linger && folds.clone().any(|(folded, _)| folded.is_overtaken) {
+        return Some(Redo::Linger);
+    }
+    let bad =
+        folds.filter(|_| policy == OnBadRecord::Fail).filter_map(|(folded, letter)| folded.good_messages.zip(letter));
+    bad.min_by_key(|(good, _)| *good).map(|(good, letter)| Redo::Halt(good, Box::new(letter.clone())))
+}

@@ -1,0 +1,31 @@
+//! Lands a flush in its tables, exactly once.
+//!
+//! Each table has a [`TableWriter`](writer::TableWriter). It *stages* its share of a flush, which reads the table and
+//! writes nothing, and then commits it. [`Tables`] does that for all of a pipeline's tables, in the order that is safe.
+
+mod budgets;
+mod commit;
+mod destination;
+mod flush;
+mod index;
+mod land;
+mod letters;
+mod options;
+mod positions;
+mod route;
+mod stage;
+mod tables;
+mod upkeep;
+mod warnings;
+mod writer;
+
+pub use self::budgets::Budgets;
+pub use self::flush::{Appended, Flush, Routed, Share, Tally};
+pub use self::index::{DeletionVectors, KeySettings};
+pub use self::land::{Landing, Outcome, Redo};
+pub use self::letters::{DeadLetters, Letters, StoredLetter};
+pub use self::options::{Period, Schedule, TableOptions};
+pub use self::positions::{PositionCheck, REDRIVE_FENCE};
+pub use self::route::{Address, Template};
+pub use self::tables::Tables;
+pub use self::upkeep::{FILE_BYTES, Upkeep};

@@ -1,0 +1,55 @@
+//! What the user has asked for a table.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::index::KeySettings;
+use crate::delta::{Chore, Table};
+use crate::format;
+use crate::model::{OnDataLoss, Partition};
+use crate::schema::SchemaChanges;
+
+#[derive(Clone, Debug)]
+pub struct TableOptions {
+    /// The pipeline's.
+    pub name: String,
+    pub decode: Arc<format::Options>,
+    /// `None` leaves it to the table: ours grow, and other engines' do not.
+    pub schema_changes: Option<SchemaChanges>,
+    pub partition_by: Vec<Partition>,
+    pub keys: KeySettings,
+    pub upkeep: Schedule,
+    /// The share of a flush that may be dead letters or rescued, from 0 to 1.
+    pub max_bad_share: Option<f64>,
+    pub on_data_loss: OnDataLoss,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Period {
+    /// On for a table that Alluvium made, and off for any other.
+    #[default]
+    Usual,
+    Off,
+    Every(Duration),
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Schedule {
+    pub optimize: Period,
+    pub vacuum: Period,
+    pub dead_letter_retention: Option<Duration>,
+}
+
+impl Schedule {
+    pub const OFF: Self = Self { optimize: Period::Off, vacuum: Period::Off, dead_letter_retention: None };
+
+    pub fn period(&self, chore: Chore, table: &Table) -> Option<Duration> {
+        match if chore == Chore::Optimize { self.optimize } else { self.vacuum } {
+            Period::Usual => {
+                table.definition().is_none_or(|definition| definition.is_ours()).then(|| chore.default_period())
+            }
+            Period::Off => None,
+            Period::Every(period) => Some(period),
+        }
+    }
+}

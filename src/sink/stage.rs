@@ -1,0 +1,185 @@
+//! Makes a table's share ready to commit. Changes are folded onto what the table holds, which is read for what they lack.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use foldhash::HashSet;
+use serde_json::Value;
+
+use super::flush::{Appended, Tally};
+use super::index::{Allowance, DeletionVectors};
+use super::positions::receipts_of;
+use super::writer::{Role, Shared, TableWriter};
+use crate::delta::{Definition, FileWriter, IdsToCheck};
+use crate::format::{ChangeDecoder, Events, Folded, Outcome};
+use crate::lookup::Documents;
+use crate::merge::{Known, Lookup};
+use crate::meter::Counts;
+use crate::model::{KeyHash, RowAddress};
+use crate::schema::RESCUED;
+
+pub struct Staged {
+    pub tally: Tally,
+    /// The table's, once it has the rows.
+    pub definition: Arc<Definition>,
+    /// Until they are uploaded.
+    pub files: Option<FileWriter>,
+    /// `None` for rows that came as Parquet.
+    pub merged: Option<Box<Merged>>,
+}
+
+/// Events, folded.
+pub struct Merged {
+    /// Those that the table did not have.
+    pub events: Events,
+    pub folded: Folded,
+    pub keys: Vec<KeyHash>,
+    /// What the fold rested on.
+    pub known: Known,
+    /// The stored rows whose values it read.
+    pub read: HashSet<RowAddress>,
+}
+
+impl TableWriter {
+    /// `None` if the rows were written for columns that the table does not have.
+    pub fn stage_rows(&self, Appended { basis, definition, files, tally }: Appended) -> Option<Staged> {
+        let definition = match self.table.definition() {
+            current if current == basis.as_ref() => definition,
+            current => current.filter(|current| current.same_layout(&definition))?.clone(),
+        };
+        Some(Staged { tally, definition, files: Some(files), merged: None })
+    }
+
+    pub async fn stage(
+        &mut self,
+        mut events: Events,
+        shared: &Shared<'_>,
+        allowance: &Arc<Allowance>,
+    ) -> Result<Staged> {
+        let offered = events.len();
+        if self.role == Role::Routed {
+            self.remove_landed(&mut events).await?;
+        }
+        let (world, destination) = (self.table.store().world.clone(), self.destination(self.table.definition())?);
+        let mut decoder =
+            ChangeDecoder::new(events.clone(), destination, &world).await.with_context(|| self.refusal())?;
+        let mut known = Arc::new(self.read_for(&decoder, shared, allowance).await?);
+        let mut folded = loop {
+            match (decoder.fold(&known).await.with_context(|| self.refusal())?, shared.documents) {
+                (Outcome::Folded(folded), _) => break *folded,
+                (Outcome::NeedsLookup(ids), Some(database)) => {
+                    Arc::make_mut(&mut known).documents.get_or_insert_default().extend(look_up(database, ids).await?)
+                }
+                (Outcome::NeedsLookup(_), None) => bail!("a document is needed, and there is no --lookup"),
+            }
+        };
+        let rescued = folded.rows.iter().filter_map(|rows| rows.column_by_name(RESCUED));
+        let counts = Counts {
+            rows: folded.rows.iter().map(|rows| rows.num_rows() as u64).sum(),
+            duplicates: (offered - events.len()) as u64,
+            dead_letters: folded.letters.len() as u64,
+            rescued: rescued.map(|values| (values.len() - values.null_count()) as u64).sum(),
+            outdated: folded.outdated as u64,
+            taken: folded.applied as u64,
+            ..Counts::default()
+        };
+        let tally = Tally {
+            counts,
+            letters: std::mem::take(&mut folded.letters),
+            ignored: std::mem::take(&mut folded.ignored),
+        };
+        let (definition, mut known) = (self.definition_after(&folded)?, Arc::unwrap_or_clone(known));
+        let (keys, read) = (decoder.batch().keys.clone(), std::mem::take(&mut known.rows).into_keys().collect());
+        Ok(Staged {
+            tally,
+            definition,
+            files: None,
+            merged: Some(Box::new(Merged { events, folded, keys, known, read })),
+        })
+    }
+
+    /// A routed table may be ahead of the root.
+    async fn remove_landed(&mut self, events: &mut Events) -> Result<()> {
+        if !self.covered.is_empty() {
+            events.retain(|event| !event.batch.origin.is_covered(event.message(), &self.covered));
+        }
+        if let Some(ids) = IdsToCheck::new(&receipts_of(events).messages) {
+            let landed = self.table.already_landed(&ids).await?;
+            events.retain(|event| {
+                event
+                    .batch
+                    .origin
+                    .receipt(event.message())
+                    .is_none_or(|receipt| landed.binary_search(&receipt.id()).is_err())
+            });
+        }
+        Ok(())
+    }
+
+    /// What the fold must know of the table.
+    async fn read_for(
+        &mut self,
+        decoder: &ChangeDecoder,
+        shared: &Shared<'_>,
+        allowance: &Arc<Allowance>,
+    ) -> Result<Known> {
+        let (batch, dialect, key) = (decoder.batch(), decoder.dialect(), decoder.key());
+        if key.is_empty() {
+            self.keys.follow_timeline(&self.table).await?
+        } else {
+            self.keys.sync(&self.table, key).await?
+        }
+        let mut known = Known {
+            now: self.table.store().world.now(),
+            forgotten_before: self.keys.forgotten_before(),
+            documents: shared.documents.map(|_| Default::default()),
+            timeline: self.keys.timeline().clone(),
+            floors: self.keys.floors(&self.table),
+            ..Known::default()
+        };
+        if !key.is_empty() {
+            known.key_states = self.keys.key_states(&batch.keys).await?;
+            let (key_changes, mut positions) = (batch.key_change_positions(dialect), batch.displaced_positions(&known));
+            positions.extend(&key_changes);
+            known.vacated = self.keys.vacated(&positions).await?;
+            known.inherited = self.keys.marked(&batch.wanted_markers(&known, dialect)).await?;
+            let wanted = batch.wanted_rows(&known, &key_changes, dialect);
+            known.rows = self.keys.fetch(&self.table, &wanted.rows, decoder.stored_columns(&wanted), allowance).await?;
+        }
+        Ok(known)
+    }
+
+    fn definition_after(&self, folded: &Folded) -> Result<Arc<Definition>> {
+        let (basis, world) = (self.table.definition(), &self.table.store().world);
+        let mut definition = match self.role {
+            Role::Root => return Definition::or_blank(basis, &[], world),
+            _ if folded.rows.is_empty() => Definition::or_blank(basis, &folded.columns, world)?,
+            _ => Definition::grown(basis, &folded.columns, &folded.partitions, world)?,
+        };
+        if !folded.keying.key.is_empty() && definition.keying != folded.keying {
+            definition = Arc::new(Definition::clone(&definition).with_keying(folded.keying.clone())?);
+        }
+        let wants_vectors = self
+            .options
+            .keys
+            .deletion_vectors
+            .map_or(self.table.layout().is_none(), |wanted| wanted == DeletionVectors::On);
+        if wants_vectors && self.options.decode.is_keyed() && !definition.has_deletion_vectors() {
+            definition = Arc::new(Definition::clone(&definition).with_deletion_vectors());
+        }
+        Ok(definition)
+    }
+}
+
+async fn look_up(database: &dyn Documents, wanted: BTreeMap<usize, Lookup>) -> Result<Vec<(usize, Option<Value>)>> {
+    let mut collections = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
+    for (key, Lookup { db, collection, id }) in wanted {
+        collections.entry((db, collection)).or_default().extend([(key, id)]);
+    }
+    let mut documents = Vec::new();
+    for ((db, collection), (keys, ids)) in collections {
+        documents.extend(keys.into_iter().zip(database.find(&db, &collection, &ids).await?));
+    }
+    Ok(documents)
+}

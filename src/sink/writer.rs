@@ -1,0 +1,81 @@
+//! One table as a pipeline writes it.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+
+use tokio::sync::Mutex;
+
+use super::budgets::Budgets;
+use super::index::KeyIndex;
+use super::letters::DeadLetters;
+use super::options::TableOptions;
+use crate::delta::{Table, WriterLimits};
+use crate::lookup::Documents;
+use crate::meter::Meter;
+use crate::model::{MessageId, Positions};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// The pipeline's one table.
+    Only,
+    /// One of many. Its positions only filter replays.
+    Routed,
+    /// It holds the positions of many, and decides the dead letters that belong to none.
+    Root,
+}
+
+pub struct TableWriter {
+    pub table: Table,
+    pub role: Role,
+    pub options: Arc<TableOptions>,
+    /// They are the table's own, and not the pipeline's.
+    has_own_options: bool,
+    pub keys: KeyIndex,
+    /// The table's positions as the source knows them. A commit is made only if they still hold.
+    pub seen: Positions,
+    /// The positions by which a routed table's messages are left out.
+    pub covered: Positions,
+    /// A routed table's folder, under which the root records how far it has come.
+    pub folder: Option<Arc<str>>,
+    /// The warnings that the user has had.
+    pub warned: BTreeSet<String>,
+}
+
+/// What the tables of one flush have in common.
+pub struct Shared<'a> {
+    pub documents: Option<&'a dyn Documents>,
+    pub meter: &'a Meter,
+    pub letters: &'a Mutex<DeadLetters>,
+    /// Each table's.
+    pub limits: WriterLimits,
+    /// Dead letters with records for several tables. Only the root, which comes last, consumes them.
+    pub split_letters: HashSet<MessageId>,
+}
+
+impl TableWriter {
+    pub fn new(table: Table, role: Role, options: Arc<TableOptions>, budgets: &Budgets) -> Self {
+        let keys = KeyIndex::new(table.store(), options.keys, budgets.clone());
+        Self {
+            table,
+            role,
+            options,
+            has_own_options: false,
+            keys,
+            seen: Positions::new(),
+            covered: Positions::new(),
+            folder: None,
+            warned: BTreeSet::new(),
+        }
+    }
+
+    /// Takes on a database table's own options. If several share the folder, the first one's hold, and all their `--drop`s.
+    pub fn adopt(&mut self, own: &Arc<TableOptions>) {
+        if !std::mem::replace(&mut self.has_own_options, true) {
+            (self.options, self.keys.settings) = (own.clone(), own.keys);
+        }
+        let drop = self.options.decode.drop.union(&own.decode.drop);
+        if drop != self.options.decode.drop {
+            Arc::make_mut(&mut Arc::make_mut(&mut self.options).decode).drop = drop;
+        }
+    }
+}
