@@ -8,7 +8,7 @@ from pathlib import Path
 import data
 import peers
 import polars
-from measure import ALLUVIUM, MIB, WORK, Run, parquet_mib, run, target
+from measure import ALLUVIUM, BASELINE, MIB, WORK, Run, parquet_mib, run, target
 
 ROUNDS = 5
 TABLE = WORK / "table"
@@ -27,6 +27,7 @@ def land(command: list[str | Path], rows: int) -> Run:
 def race(source: Path, rows: int) -> None:
     commands: dict[str, list[str | Path]] = {"Alluvium": [ALLUVIUM, "ingest", source, TABLE]}
     commands |= {name: [sys.executable, peers.__file__, name, source, TABLE] for name in peers.PEERS}
+    commands |= {"baseline": [BASELINE, "ingest", source, TABLE]} if BASELINE else {}
     runs: dict[str, list[Run]] = {name: [] for name in commands}
     sizes: dict[str, float] = {}
     for _ in range(ROUNDS):
@@ -42,6 +43,8 @@ def race(source: Path, rows: int) -> None:
             f"  {name:20} {median.seconds:5.2f} s ({min(runs[name]).seconds:.2f} to {max(runs[name]).seconds:.2f})"
             f"  {median.cpu_seconds:5.2f} s CPU  {median.peak_mib:5.0f} MiB peak  {sizes[name]:6.1f} MiB of Parquet"
         )
+    if BASELINE:
+        print(f"  {medians['baseline'].seconds / medians['Alluvium'].seconds:.2f}x as fast as the baseline")
     ratio = min(medians[name].seconds for name in peers.PEERS) / medians["Alluvium"].seconds
     target(f"{ratio:.1f}x the faster peer (at least 2x)", ratio >= 2)
     target("files no larger than pyarrow + deltalake's", sizes["Alluvium"] <= sizes["pyarrow + deltalake"])

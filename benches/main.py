@@ -6,7 +6,9 @@ import append
 import backlog
 import cold
 import endurance
+import formats
 import measure
+import mirror
 import shapes
 import shards
 import topic
@@ -18,11 +20,15 @@ import warm
 
 BENCHMARKS = {
     "append": append.speed,
+    "avro": formats.avro,
     "memory": append.memory,
     "shapes": shapes.memory,
     "upsert": upsert.speed,
     "upsert-scale": upsert.scale,
     "upsert-s3": upsert_s3.cost,
+    "snapshot": mirror.snapshot,
+    "hot-keys": mirror.hot_keys,
+    "many-tables": mirror.many_tables,
     "backlog": backlog.speed,
     "warm": warm.cost,
     "cold": cold.start,

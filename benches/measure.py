@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +12,8 @@ ROOT = Path(__file__).resolve().parent.parent
 WORK = ROOT / ".tools" / "bench"
 RELEASE = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "release"
 ALLUVIUM = RELEASE / "alluvium"
+BASELINE = os.environ.get("ALLUVIUM_BASELINE")
+"""Another build to append with, side by side."""
 MIB = 2**20
 
 missed: list[str] = []
@@ -69,6 +71,21 @@ def run(command: Sequence[str | Path], environment: Mapping[str, str] | None = N
     if process.returncode != code:
         raise subprocess.CalledProcessError(process.returncode, command)
     return Run(seconds, usage.ru_utime + usage.ru_stime, peak)
+
+
+def compare(title: str, ways: Mapping[str, Callable[[], Run]], rounds: int = 5) -> dict[str, float]:
+    """Runs them in turn, prints each one's median round, and gives its seconds."""
+    print(f"\n{title}; the median of {rounds} rounds", flush=True)
+    turns = [[way() for way in ways.values()] for _ in range(rounds)]
+    seconds = {}
+    for name, runs in zip(ways, map(sorted, zip(*turns, strict=True)), strict=True):
+        median = runs[rounds // 2]
+        seconds[name] = median.seconds
+        print(
+            f"  {name:20} {median.seconds:5.2f} s ({runs[0].seconds:.2f} to {runs[-1].seconds:.2f})"
+            f"  {median.cpu_seconds:5.2f} s CPU  {max(run.peak_mib for run in runs):5.0f} MiB peak"
+        )
+    return seconds
 
 
 def target(claim: str, is_met: bool) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import billing
 import changes
 import data
-import merge
+import delta_merge
 import s3
 from deltalake import write_deltalake
 from measure import ALLUVIUM, MIB, WORK, run, target
@@ -86,7 +86,7 @@ def commit_ends(table: s3.Table, work: Work, commits: int) -> list[int]:
 
 def by_merge(table: s3.Table) -> Work:
     events = data.file(WORK, minutes_of_updates, ROWS)
-    work = counted(table, [sys.executable, merge.__file__, events, table.uri, str(UPDATES)], MERGES)
+    work = counted(table, [sys.executable, delta_merge.__file__, events, table.uri, str(UPDATES)], MERGES)
     first, *_, last = commit_ends(table, work, MERGES)
     seconds = work.requests[last - 1].arrived - work.requests[first - 1].arrived
     return Work(work.requests[first:last], seconds, MERGES - 1)

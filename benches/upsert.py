@@ -1,4 +1,4 @@
-"""Scattered updates to a local table that delta-rs wrote: beside MERGE, and at ten times the rows."""
+"""Scattered updates to a local table: beside MERGE, each on a table that it loaded, and at ten times the rows."""
 
 import itertools
 import json
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import changes
 import data
-import merge
+import delta_merge
 import polars
 from changes import COMMITS, UPDATES
 from measure import ALLUVIUM, MIB, WORK, Run, run, target
@@ -48,9 +48,9 @@ def commit_times(entries: list[Path]) -> list[float]:
     ]
 
 
-def update(name: str, command: list[str | Path], rows: int) -> Updating:
+def update(name: str, command: list[str | Path], base: Path, rows: int) -> Updating:
     shutil.rmtree(TABLE, ignore_errors=True)
-    shutil.copytree(changes.base_table(rows), TABLE, copy_function=os.link)
+    shutil.copytree(base, TABLE, copy_function=os.link)
     before = set(TABLE.rglob("*"))
     measured = run(command, {**os.environ, **SEALED})
     written = [path for path in TABLE.rglob("*") if path.is_file() and path not in before]
@@ -62,15 +62,25 @@ def update(name: str, command: list[str | Path], rows: int) -> Updating:
     return Updating(measured, sum(path.stat().st_size for path in written) / MIB, statistics.median(gaps))
 
 
-def by_alluvium(rows: int) -> Updating:
+def loaded_table(rows: int) -> Path:
+    """From a snapshot, with the default options."""
+    path, events = WORK / "loaded", data.file(WORK, changes.order_snapshot, rows)
+    shutil.rmtree(path, ignore_errors=True)
+    run([ALLUVIUM, "ingest", events, path, "--cdc", "debezium", "--key", "id"])
+    return path
+
+
+def by_alluvium(base: Path, rows: int) -> Updating:
     options = f"--cdc debezium --key id --deletion-vectors on --flush-messages {UPDATES} --memory {MEMORY_MIB}MiB"
     events = data.file(WORK, changes.order_updates, rows)
-    return update("Alluvium", [ALLUVIUM, "ingest", events, TABLE, *options.split()], rows)
+    return update("Alluvium", [ALLUVIUM, "ingest", events, TABLE, *options.split()], base, rows)
 
 
 def by_merge(rows: int) -> Updating:
     events = data.file(WORK, changes.order_updates, rows)
-    return update("MERGE", [sys.executable, merge.__file__, events, TABLE, str(UPDATES)], rows)
+    return update(
+        "MERGE", [sys.executable, delta_merge.__file__, events, TABLE, str(UPDATES)], changes.base_table(rows), rows
+    )
 
 
 def report(name: str, rounds: tuple[Updating, ...]) -> Updating:
@@ -88,17 +98,19 @@ def check_memory(rounds: tuple[Updating, ...]) -> None:
 
 def speed() -> None:
     print(f"\n{COMMITS} commits of {UPDATES:,} updates to {ROWS:,} rows; the median of {ROUNDS} rounds", flush=True)
-    upserts = tuple(by_alluvium(ROWS) for _ in range(ROUNDS))
+    loaded = loaded_table(ROWS)
+    upserts = tuple(by_alluvium(loaded, ROWS) for _ in range(ROUNDS))
     ours, theirs = report("Alluvium", upserts), report("delta-rs MERGE", (by_merge(ROWS),))
     faster, fewer = theirs.run.seconds / ours.run.seconds, theirs.written_mib / ours.written_mib
-    target(f"{faster:.1f}x as fast as MERGE (at least 30x), with the same rows", faster >= 30)
+    target(f"{faster:.1f}x as fast as MERGE (at least 50x), with the same rows", faster >= 50)
     target(f"{fewer:.0f}x fewer bytes written (at least 100x)", fewer >= 100)
     check_memory(upserts)
 
 
 def scale() -> None:
     print(f"\n{COMMITS} commits of {UPDATES:,} updates as the table grows; the median of {ROUNDS} rounds", flush=True)
-    small, large = zip(*[(by_alluvium(ROWS), by_alluvium(10 * ROWS)) for _ in range(ROUNDS)], strict=True)
+    turns = [[by_alluvium(changes.base_table(rows), rows) for rows in (ROWS, 10 * ROWS)] for _ in range(ROUNDS)]
+    small, large = zip(*turns, strict=True)
     report(f"{ROWS:,} rows", small)
     report(f"{10 * ROWS:,} rows", large)
     before, after = (statistics.median(updating.commit_seconds for updating in rounds) for rounds in (small, large))

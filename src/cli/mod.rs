@@ -1,6 +1,5 @@
 //! The `alluvium` command: turns flags and variables into settings, and prints results.
 
-mod allocator;
 mod args;
 mod aws;
 mod ddl;
@@ -75,8 +74,8 @@ pub fn run_to_exit(log_format: LogFormat, work: impl Future<Output = Result<()>>
         .map_err(Into::into)
         .and_then(|runtime| {
             let outcome = runtime.block_on(work);
-            // A thread may be blocked on a pipe for good.
-            runtime.shutdown_background();
+            // A thread may be blocked on a pipe for good, and MongoDB's driver panics if its tasks end out of order.
+            std::mem::forget(runtime);
             outcome
         });
     match outcome {

@@ -14,7 +14,7 @@ use crate::delta::{Aws, Location, Storage, Store};
 use crate::lookup::{self, Registry};
 use crate::meter::{Meter, Prices, Summary};
 use crate::pipeline::{Config, Lookups, Pipeline};
-use crate::runtime::World;
+use crate::runtime::{World, allocator};
 use crate::sink::{Address, Tables};
 use crate::source::Source;
 
@@ -66,7 +66,7 @@ impl Session {
     }
 
     pub async fn open(&self, table: &Address, options: &PipelineOptions, config: &Config) -> Result<Tables> {
-        super::allocator::fit(config.memory);
+        allocator::bound(config.memory.0);
         let (store, elsewhere) = self.stores(&table.location, options.dead_letters.as_ref()).await?;
         config.open(table, store, elsewhere).await
     }

@@ -15,6 +15,7 @@ use super::values::{duration, flush_size, memory, prices};
 use crate::delta::{Chore, Effort, Location, Packing, Retention, Table};
 use crate::meter::Prices;
 use crate::pipeline::Memory;
+use crate::runtime::allocator;
 use crate::sink::{Address, DeadLetters};
 
 #[derive(Args)]
@@ -108,7 +109,7 @@ async fn existing(letters: &DeadLetters) -> Result<Option<Table>> {
 
 pub async fn optimize(arguments: Optimize) -> Result<()> {
     let (session, report) = arguments.common.start()?;
-    super::allocator::fit(arguments.memory);
+    allocator::bound(arguments.memory.0);
     let effort = if arguments.purge { Effort::Purge } else { Effort::Full };
     let packing = Packing { file_bytes: arguments.target_size, effort, memory: arguments.memory.spare() / 4 * 3 };
     let (tables, letters) = arguments.common.open(&session).await?;

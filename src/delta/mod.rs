@@ -21,7 +21,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use tokio::task::JoinSet;
 
-pub use self::commit::{CommitOutcome, Proposal, Stale};
+pub use self::commit::{CommitOutcome, Files, Proposal, Stale};
 pub use self::definition::Definition;
 pub use self::landed::IdsToCheck;
 use self::landed::LandedIds;

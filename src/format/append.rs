@@ -17,6 +17,9 @@ use super::{BATCH_CELLS, OnBadRecord, Options};
 use crate::model::{Batch, DeadLetter, RECORD_OVERHEAD};
 use crate::schema::Target;
 
+/// How many rows show how much room the rest of their batch needs.
+const SAMPLE_ROWS: usize = 128;
+
 /// Why a batch must be decoded again.
 pub enum Retry {
     /// It may change the schema.
@@ -47,8 +50,17 @@ pub fn decode_rows(
     let rows = Rows::new(target, certainty, super::avro::count_messages(batch).min(BATCH_CELLS / 64));
     let mut sink = Decoding { rows, letters: Vec::new(), options, extras: Extras::default() };
     let (mut unpacker, mut halted, mut cells, mut before) = (Unpacker::new(options), None, 0, 0);
+    let (mut last, mut is_sampling) = (None::<Place>, true);
     for index in 0..batch.messages.len() {
-        let place = Place::of(batch, index);
+        // The records of a text differ in nothing but their places.
+        let place = match &mut last {
+            Some(place) if place.provenance.is_from_text && !options.metadata => (place.index = index, place).1,
+            last => {
+                let place = last.insert(Place::of(batch, index));
+                sink.extras = options.extras(place);
+                place
+            }
+        };
         cells += sink.rows.take_cells();
         if !place.provenance.continues {
             if cells + (unpacker.unpacked_bytes + sink.letters.len() * RECORD_OVERHEAD) / 8 > BATCH_CELLS {
@@ -56,8 +68,11 @@ pub fn decode_rows(
             }
             before = sink.rows.len();
         }
-        sink.extras = options.extras(&place);
-        match unpacker.message(&place, &mut sink) {
+        if index > 0 && (SAMPLE_ROWS..=SAMPLE_ROWS * 16).contains(&sink.rows.len()) && std::mem::take(&mut is_sampling)
+        {
+            sink.rows.reserve(batch.messages.len() as f64 / index as f64, batch.payload_size());
+        }
+        match unpacker.message(place, &mut sink) {
             Err(Refusal::NeedsInference) => return Ok(Err(Retry::Infer)),
             Err(Refusal::NeedsRescueColumn) => return Ok(Err(Retry::AddRescueColumn)),
             Ok(()) | Err(Refusal::Bad(_)) => {}

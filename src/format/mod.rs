@@ -74,6 +74,11 @@ impl Options {
         !self.drop.touches(field) && !self.rules.writes(field)
     }
 
+    /// Whether there are rules that wait until an event's row is whole.
+    fn shapes_whole_rows(&self) -> bool {
+        !self.rules.is_empty() && self.cdc != Cdc::Off
+    }
+
     /// Whether any table has a field to drop.
     #[inline]
     fn drops(&self) -> bool {

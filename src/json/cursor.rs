@@ -20,6 +20,7 @@ pub enum Syntax {
 
 pub type Parse<T> = Result<T, Syntax>;
 
+#[derive(Clone, Copy)]
 pub struct Cursor<'a> {
     pub text: &'a [u8],
     pub at: usize,
@@ -31,7 +32,7 @@ impl<'a> Cursor<'a> {
         Self { text, at: 0, depth: 0 }
     }
 
-    pub fn explain(&self, syntax: Syntax) -> String {
+    pub fn explain(self, syntax: Syntax) -> String {
         let what = match syntax {
             Syntax::Depth => return format!("it is nested deeper than {MAX_DEPTH} levels; flatten it at its producer"),
             _ if self.at >= self.text.len() => return "not valid JSON: it ends before it is complete".to_owned(),
@@ -63,10 +64,12 @@ impl<'a> Cursor<'a> {
         &self.text[self.at..]
     }
 
+    #[inline(always)]
     pub fn since(&self, start: usize) -> &'a [u8] {
         &self.text[start..self.at]
     }
 
+    #[inline(always)]
     pub fn end(&mut self) -> Parse<()> {
         self.peek();
         if self.at == self.text.len() { Ok(()) } else { Err(Syntax::Trailing) }
@@ -172,6 +175,7 @@ impl<'a> Cursor<'a> {
         }
     }
 
+    #[inline(always)]
     fn skip_string(&mut self) -> Parse<()> {
         self.at += 1;
         loop {
@@ -187,20 +191,9 @@ impl<'a> Cursor<'a> {
         }
     }
 
+    #[inline(always)]
     fn escape(&mut self) -> Parse<char> {
-        let (character, length) = match self.rest().get(1) {
-            Some(&byte @ (b'"' | b'\\' | b'/')) => (char::from(byte), 2),
-            Some(b'b') => ('\u{8}', 2),
-            Some(b'f') => ('\u{c}', 2),
-            Some(b'n') => ('\n', 2),
-            Some(b'r') => ('\r', 2),
-            Some(b't') => ('\t', 2),
-            _ => {
-                let units = [0, 6].into_iter().map_while(|at| code_unit(self.rest().get(at..at + 6)?));
-                let character = char::decode_utf16(units).next().and_then(Result::ok).ok_or(Syntax::Escape)?;
-                (character, 6 * character.len_utf16())
-            }
-        };
+        let (character, length) = escape(self.rest())?;
         self.at += length;
         Ok(character)
     }
@@ -235,6 +228,7 @@ impl<'a> Cursor<'a> {
 
     /// Passes over one value, checking it. False if it holds nothing but nulls and brackets, and so
     /// says nothing of a column's type.
+    #[inline(always)]
     pub fn skip(&mut self) -> Parse<bool> {
         let closer = match self.peek() {
             b'"' => return self.skip_string().map(|()| true),
@@ -244,6 +238,21 @@ impl<'a> Cursor<'a> {
             b'[' => b']',
             _ => return self.number().map(|_| true),
         };
+        let typed;
+        (self.at, typed) = skip_container(self.text, self.at, self.depth, closer);
+        typed
+    }
+
+    /// The text of the value at the cursor, which is passed over.
+    #[inline(always)]
+    pub fn value(&mut self) -> Parse<&'a [u8]> {
+        self.peek();
+        let start = self.at;
+        self.skip().map(|_| self.since(start))
+    }
+
+    #[inline(always)]
+    fn skip_items(&mut self, closer: u8) -> Parse<bool> {
         let (mut more, mut typed) = (self.open(closer)?, false);
         while more {
             if closer == b'}' {
@@ -258,6 +267,31 @@ impl<'a> Cursor<'a> {
         }
         Ok(typed)
     }
+}
+
+/// Gives where it stopped. A cursor that is lent to no other function stays in registers.
+fn skip_container(text: &[u8], at: usize, depth: usize, closer: u8) -> (usize, Parse<bool>) {
+    let mut cursor = Cursor { text, at, depth };
+    let typed = cursor.skip_items(closer);
+    (cursor.at, typed)
+}
+
+/// The character that the escape at the start of `text` stands for, and the escape's length.
+#[inline]
+fn escape(text: &[u8]) -> Parse<(char, usize)> {
+    Ok(match text.get(1) {
+        Some(&byte @ (b'"' | b'\\' | b'/')) => (char::from(byte), 2),
+        Some(b'b') => ('\u{8}', 2),
+        Some(b'f') => ('\u{c}', 2),
+        Some(b'n') => ('\n', 2),
+        Some(b'r') => ('\r', 2),
+        Some(b't') => ('\t', 2),
+        _ => {
+            let units = [0, 6].into_iter().map_while(|at| code_unit(text.get(at..at + 6)?));
+            let character = char::decode_utf16(units).next().and_then(Result::ok).ok_or(Syntax::Escape)?;
+            (character, 6 * character.len_utf16())
+        }
+    })
 }
 
 fn code_unit(escape: &[u8]) -> Option<u16> {

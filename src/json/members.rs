@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use super::cursor::{Cursor, Parse};
+use super::number::Number;
 
 pub struct Member<'a> {
     pub name: Cow<'a, str>,
@@ -12,15 +13,21 @@ pub struct Member<'a> {
 }
 
 /// Fails, with words for a dead letter, unless `text` is exactly one valid object.
-pub fn members(text: &[u8]) -> Result<Vec<Member<'_>>, String> {
+#[inline(always)]
+pub fn object<'a, T>(text: &'a [u8], read: impl FnOnce(&mut Cursor<'a>, &'a str) -> Parse<T>) -> Result<T, String> {
     let checked = simdutf8::basic::from_utf8(text).map_err(|_| "it is not valid UTF-8; have it written as UTF-8")?;
     let mut cursor = Cursor::new(text);
     if cursor.peek() != b'{' {
         return Err("it is not a JSON object; a record must be one".to_owned());
     }
-    read_members(&mut cursor, checked).map_err(|syntax| cursor.explain(syntax))
+    read(&mut cursor, checked).and_then(|found| cursor.end().map(|()| found)).map_err(move |why| cursor.explain(why))
 }
 
+pub fn members(text: &[u8]) -> Result<Vec<Member<'_>>, String> {
+    object(text, read_members)
+}
+
+#[inline(always)]
 fn read_members<'a>(cursor: &mut Cursor<'a>, text: &'a str) -> Parse<Vec<Member<'a>>> {
     let (mut found, mut scratch) = (Vec::with_capacity(16), Vec::new());
     let mut more = cursor.open(b'}')?;
@@ -33,16 +40,10 @@ fn read_members<'a>(cursor: &mut Cursor<'a>, text: &'a str) -> Parse<Vec<Member<
         let plain = text.get(start + 1..cursor.at - 1).filter(|name| name.len() == length);
         let name = plain.map_or_else(|| String::from_utf8_lossy(&scratch).into_owned().into(), Cow::Borrowed);
         cursor.colon()?;
-        found.push(Member { name, quoted, value: value(cursor)? });
+        found.push(Member { name, quoted, value: cursor.value()? });
         more = cursor.more(b'}')?;
     }
-    cursor.end().map(|()| found)
-}
-
-fn value<'a>(cursor: &mut Cursor<'a>) -> Parse<&'a [u8]> {
-    cursor.peek();
-    let start = cursor.at;
-    cursor.skip().map(|_| cursor.since(start))
+    Ok(found)
 }
 
 /// The value of the last member with this name, unless it is null.
@@ -55,7 +56,7 @@ pub fn items(json: &[u8]) -> Option<Vec<&[u8]>> {
     let (mut cursor, mut found) = (Cursor::new(json), Vec::new());
     let mut more = (cursor.peek() == b'[').then(|| cursor.open(b']'))?.ok()?;
     while more {
-        found.push(value(&mut cursor).ok()?);
+        found.push(cursor.value().ok()?);
         more = cursor.more(b']').ok()?;
     }
     Some(found)
@@ -66,7 +67,7 @@ pub fn values(text: &[u8]) -> Option<Vec<&[u8]>> {
     simdutf8::basic::from_utf8(text).ok()?;
     let (mut cursor, mut found) = (Cursor::new(text), Vec::new());
     while cursor.peek() != 0 {
-        found.push(value(&mut cursor).ok()?);
+        found.push(cursor.value().ok()?);
     }
     cursor.end().ok().map(|()| found)
 }
@@ -93,8 +94,14 @@ pub fn unquoted(error: &serde_json::Error) -> String {
 }
 
 /// A whole number, quoted or not.
+#[inline]
 pub fn integer(json: &[u8]) -> Option<i64> {
-    std::str::from_utf8(json).ok()?.trim_matches('"').parse().ok()
+    let text = if let [b'"', inside @ .., b'"'] = json { inside } else { json };
+    match Number::scan(text) {
+        Some(number) => (number.is_integer() && number.text.len() == text.len()).then(|| number.to_long())?,
+        // Such as "007".
+        None => std::str::from_utf8(text).ok()?.parse().ok(),
+    }
 }
 
 /// Writes an object, member by member.
@@ -110,9 +117,26 @@ impl Object {
         self.0.extend_from_slice(value);
     }
 
+    /// Moves the text to the end of `out`, and starts another object.
+    pub fn finish_into(&mut self, out: &mut Vec<u8>) {
+        self.close();
+        out.append(&mut self.0);
+    }
+
     pub fn finish(mut self) -> bytes::Bytes {
-        self.0.extend(if self.0.is_empty() { &b"{}"[..] } else { b"}" });
+        self.close();
         self.0.into()
+    }
+
+    pub fn clear(&mut self) {
+        self.0.clear();
+    }
+
+    fn close(&mut self) {
+        if self.0.is_empty() {
+            self.0.push(b'{');
+        }
+        self.0.push(b'}');
     }
 }
 

@@ -3,10 +3,12 @@
 mod cursor;
 pub mod frame;
 mod members;
+mod names;
 mod number;
 mod write;
 
 pub use cursor::{Cursor, Parse, Syntax, minify_into};
-pub use members::{Member, Object, integer, items, member, members, quote, string, unquoted, values};
+pub use members::{Member, Object, integer, items, member, members, object, quote, string, unquoted, values};
+pub use names::{Names, Spelling, name};
 pub use number::Number;
 pub use write::{lines, split, variant};

@@ -62,13 +62,18 @@ impl KeyHash {
         ))
     }
 
+    #[inline(always)]
+    pub fn of_long(value: i64) -> Self {
+        Self(xxh3_128(&value.to_le_bytes()))
+    }
+
     /// One for each row. Integers hash alike at every width, so a column may be widened.
     pub fn of_rows(columns: &[ArrayRef], mut each: impl FnMut(usize, Self)) -> Result<()> {
         if let [only] = columns
             && let Some(values) = only.as_primitive_opt::<Int64Type>().filter(|values| values.null_count() == 0)
         {
             for (row, value) in values.values().iter().enumerate() {
-                each(row, Self(xxh3_128(&value.to_le_bytes())));
+                each(row, Self::of_long(*value));
             }
             return Ok(());
         }

@@ -106,7 +106,7 @@ impl Router {
             events.retain_mut(|event| reader.admit(event));
         }
         let Some(template) = &self.template else {
-            events.into_iter().for_each(|event| shares.root.push(event));
+            shares.root.append(events);
             return bytes;
         };
         let mut last = None::<(Arc<Route>, Result<&mut Routed, String>)>;

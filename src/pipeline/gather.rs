@@ -21,7 +21,7 @@ use crate::sink::{Appended, Budgets, Flush, Share};
 
 /// A batch is held as it came, and as columns that have room to grow.
 const ROW_COPIES: usize = 3;
-const EVENTS_A_BATCH: usize = 2048;
+const EVENTS_A_BATCH: usize = 4096;
 /// How many times its Parquet a flush's input is taken to be.
 const INPUT_PER_PARQUET_BYTE: usize = 8;
 /// Inference sees what the source has at hand. Waiting for more would only put the decoding off.
@@ -167,7 +167,7 @@ impl Gatherer {
     fn start(&self, flush: &mut Open, batch: Batch, before: usize) {
         let (bytes, piece) = match (&flush.content, &self.router) {
             (Content::Rows(appender), _) => {
-                let (bytes, plan) = (batch.payload_size() * ROW_COPIES, appender.plan());
+                let (bytes, plan) = (batch.memory() + batch.payload_size() * (ROW_COPIES - 1), appender.plan());
                 (
                     bytes,
                     self.world

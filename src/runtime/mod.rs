@@ -1,5 +1,6 @@
 //! What the program takes from its machine: time, randomness, worker threads and memory.
 
+pub mod allocator;
 mod budget;
 mod guard;
 mod world;

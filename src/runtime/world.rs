@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use chrono::Utc;
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
+use super::allocator;
 use crate::model::Timestamp;
 
 /// One reader cannot feed more, and each holds memory of its own.
@@ -112,10 +113,12 @@ impl World {
             if !sender.is_closed() {
                 drop(sender.send(work()));
             }
+            allocator::trim();
         };
         let ready_at: Option<tokio::time::Instant> = match &self.mode {
             Mode::Real(workers) => {
                 workers.spawn_fifo(job);
+                allocator::trim();
                 None
             }
             #[cfg(any(test, feature = "fuzz"))]

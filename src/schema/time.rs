@@ -1,6 +1,7 @@
 //! Dates and times as people write them. A time with no zone is in UTC, and digits past the
 //! microsecond are cut, since Delta has no finer type.
 
+use std::cell::Cell;
 use std::ops::RangeInclusive;
 
 use chrono::{DateTime, Datelike, NaiveDate, NaiveTime, Timelike};
@@ -29,7 +30,14 @@ pub fn rfc3339(text: &[u8]) -> Option<i64> {
     if !matches!((t[4], t[7], t[10], t[13], t[16]), (b'-', b'-', b'T' | b't' | b' ', b':', b':')) {
         return None;
     }
-    let date = NaiveDate::from_ymd_opt(number(&t[..4])? as i32, number(&t[5..7])?, number(&t[8..10])?)?;
+    // Times in a stream are mostly of one day.
+    thread_local!(static LAST_DAY: Cell<([u8; 10], i64)> = const { Cell::new((*b"1970-01-01", 0)) });
+    let (mut day, mut days) = LAST_DAY.get();
+    if day != t[..10] {
+        let date = NaiveDate::from_ymd_opt(number(&t[..4])? as i32, number(&t[5..7])?, number(&t[8..10])?)?;
+        (day, days) = (*t.first_chunk()?, epoch_days(date));
+        LAST_DAY.set((day, days));
+    }
     let (hour, minute, second) = (number(&t[11..13])?, number(&t[14..16])?, number(&t[17..])?);
     if hour > 23 || minute > 59 || second > 60 {
         return None;
@@ -47,7 +55,7 @@ pub fn rfc3339(text: &[u8]) -> Option<i64> {
         [sign, h1, h2, b':', m1, m2] => offset_seconds(*sign, &[*h1, *h2], &[*m1, *m2])?,
         _ => return None,
     };
-    let seconds = epoch_days(date) * 86_400 + i64::from(hour * 3600 + minute * 60 + second) - offset;
+    let seconds = days * 86_400 + i64::from(hour * 3600 + minute * 60 + second) - offset;
     Some(seconds * 1_000_000 + i64::from(micros)).filter(|micros| MICROS.contains(micros))
 }
 

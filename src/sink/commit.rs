@@ -7,7 +7,7 @@ use super::index::{Allowance, KeyIndex};
 use super::positions::PositionCheck;
 use super::stage::{Merged, Staged};
 use super::writer::{Role, Shared, TableWriter};
-use crate::delta::{CommitOutcome, FileWriter, IdsToCheck, Proposal, Split, Stale};
+use crate::delta::{CommitOutcome, FileWriter, Files, IdsToCheck, Proposal, Split, Stale};
 use crate::format::{Folded, OnBadRecord};
 use crate::model::{Head, KeyState, MessageId, Positions, Progress};
 
@@ -60,7 +60,7 @@ impl TableWriter {
 
             let mut proposal = self.propose(&mut staged, progress, &consumed_letters, shared).await?;
             proposal.stamp(tables.clone());
-            let stale = match self.commit(proposal, staged.merged.as_deref_mut(), shared).await? {
+            let stale = match self.commit(proposal, &mut staged, shared).await? {
                 CommitOutcome::Stale(stale) => stale,
                 CommitOutcome::Committed(_) => {
                     self.seen.extend(progress.positions.clone().into_iter().chain(tables.clone()));
@@ -95,7 +95,7 @@ impl TableWriter {
         }
     }
 
-    /// The commit with its new rows, its messages and its dead letters, all uploaded.
+    /// The commit with its messages and its dead letters, all uploaded. So are its new rows, unless they have keys.
     async fn propose(
         &self,
         staged: &mut Staged,
@@ -105,8 +105,7 @@ impl TableWriter {
     ) -> Result<Proposal> {
         let Staged { tally, definition, files, merged } = staged;
         let mut proposal = self.table.propose(definition.clone(), &self.options.name);
-        let upload = async {
-            let mut files = files.take();
+        let write = async {
             if let Some(Merged { folded, .. }) = merged.as_deref_mut() {
                 let store = if folded.keying.key.is_empty() { self.table.store() } else { self.keys.store() };
                 let files = files.insert(FileWriter::new(store.clone(), definition.clone(), shared.limits));
@@ -114,7 +113,7 @@ impl TableWriter {
                     files.push(Split::new(rows, definition)?).await?;
                 }
             }
-            futures::future::OptionFuture::from(files.map(FileWriter::upload)).await.transpose()
+            upload(files.take_if(|_| merged.as_ref().is_none_or(|merged| merged.folded.keying.key.is_empty()))).await
         };
         let record_messages = async {
             match IdsToCheck::new(&progress.messages) {
@@ -122,8 +121,8 @@ impl TableWriter {
                 None => Ok(()),
             }
         };
-        let (files, ()) = futures::try_join!(upload, record_messages)?;
-        proposal.add_files(files.unwrap_or_default());
+        let (files, ()) = futures::try_join!(write, record_messages)?;
+        proposal.add_files(files);
         shared.letters.lock().await.decide(&mut proposal, &self.table, &tally.letters, consumed).await?;
         proposal.move_positions(&progress.positions, &self.seen);
         Ok(proposal)
@@ -133,10 +132,11 @@ impl TableWriter {
     async fn commit(
         &mut self,
         mut base: Proposal,
-        merged: Option<&mut Merged>,
+        Staged { files, merged, .. }: &mut Staged,
         shared: &Shared<'_>,
     ) -> Result<CommitOutcome> {
-        let Some(Merged { folded: Folded { effects, keying, .. }, keys, known, read, .. }) = merged else {
+        let Some(Merged { folded: Folded { effects, keying, .. }, keys, known, read, .. }) = merged.as_deref_mut()
+        else {
             return self.table.commit(&base).await;
         };
         if keying.key.is_empty() {
@@ -147,9 +147,11 @@ impl TableWriter {
         }
         loop {
             let mut proposal = base.clone();
-            self.keys
-                .apply(&self.table, &mut proposal, effects, (keys, &known.key_states), shared.limits.parquet_bytes)
-                .await?;
+            let (keyed, parquet_bytes) = ((&keys[..], &known.key_states[..]), shared.limits.parquet_bytes);
+            let masks = self.keys.apply(&self.table, &mut proposal, effects, keyed, parquet_bytes);
+            let (files, ()) = futures::try_join!(upload(files.take()), masks)?;
+            base.adds.extend_from_slice(&files.0);
+            proposal.add_files(files);
             match self.table.commit(&proposal).await? {
                 CommitOutcome::Stale(Stale::Files) if base.rebase(&self.table) => {}
                 outcome => return Ok(outcome),
@@ -198,5 +200,12 @@ impl TableWriter {
             self.table.checkpoint_if_due().await;
         }
         Ok(tally)
+    }
+}
+
+async fn upload(files: Option<FileWriter>) -> Result<Files> {
+    match files {
+        Some(files) => files.upload().await,
+        None => Ok(Files::default()),
     }
 }

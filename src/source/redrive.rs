@@ -145,6 +145,6 @@ impl Origin for Redriven {
     }
 
     fn overhead(&self) -> usize {
-        512
+        size_of::<StoredLetter>() + 512
     }
 }

@@ -21,6 +21,7 @@ use super::signals::stop_on_signal;
 use super::{LogFormat, exit_with, metrics, print, redact, values};
 use crate::pipeline::{Config, Intent, Memory};
 use crate::runtime::Backoff;
+use crate::runtime::allocator;
 
 /// For a pipeline that would end by itself. Any other is tried without end.
 const ATTEMPTS: usize = 3;
@@ -78,6 +79,7 @@ impl Run {
 
     pub async fn run(self) -> Result<()> {
         let Layout { memory, metrics, prices, pipelines, .. } = self.layout;
+        allocator::bound(memory.0);
         for (long, name) in self.unread {
             tracing::warn!(
                 "{name} is set, and `run` takes options from its file alone; write {long} = \"${{{name}}}\" there"

@@ -17,13 +17,11 @@ use self::kinesis::KinesisOptions;
 use self::sqs::SqsOptions;
 use super::Session;
 use super::values::{share, size, text_file, time};
-use crate::model::{AppId, SourceId, Timestamp};
+use crate::model::{AppId, CLOCK_MARGIN, SourceId, Timestamp};
 use crate::pipeline::Config;
 use crate::sink::Tables;
 use crate::source::file::{Files, Pipe};
 use crate::source::{self, Beginning, KafkaAddress, Landed, Source};
-
-const CLOCK_MARGIN: Duration = Duration::from_secs(300);
 
 #[derive(Clone)]
 pub enum Address {

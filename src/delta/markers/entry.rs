@@ -1,4 +1,4 @@
-//! What the index holds about one key: 44 bytes. Delete markers are stored in this form too.
+//! What the index holds about one key. On disk, and as a delete marker, it takes 44 bytes.
 
 use crate::model::{KeyHash, Rank, RowAddress};
 
@@ -18,6 +18,10 @@ pub enum Kind {
     /// Found by a delete's database position, and leads to the row that it removed. The rank's
     /// `arrival` holds that row's file.
     Vacated = 3,
+}
+
+impl Kind {
+    pub const ALL: [Self; 4] = [Self::Row, Self::Deleted, Self::Held, Self::Vacated];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,7 +57,7 @@ impl Entry {
         let word = u32::from_le_bytes(field(packed, 32));
         Self {
             hash: hash(packed),
-            kind: [Kind::Row, Kind::Deleted, Kind::Held, Kind::Vacated][word as usize >> 30],
+            kind: Kind::ALL[word as usize >> 30],
             rank: Rank {
                 epoch: 0,
                 position: Some(i64::from_le_bytes(field(packed, 16))).filter(|position| *position != NO_POSITION),

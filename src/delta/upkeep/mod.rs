@@ -18,10 +18,7 @@ pub use self::choose::{Effort, Packing};
 pub use self::statistics::Statistics;
 pub use self::vacuum::Retention;
 use super::{CommitOutcome, Proposal, Stale, Table};
-use crate::model::{Positions, TableField, Timestamp};
-
-/// How far writers' clocks may differ.
-const CLOCK_MARGIN: Duration = Duration::from_secs(300);
+use crate::model::{CLOCK_MARGIN, Positions, TableField, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Chore {

@@ -1,23 +1,31 @@
 //! One Parquet file, built in memory from row groups that are encoded side by side.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
 use arrow_array::RecordBatch;
-use arrow_schema::{Schema, SchemaRef};
+use arrow_array::cast::AsArray;
+use arrow_schema::{DataType, FieldRef, Schema, SchemaRef};
 use bytes::Bytes;
+use futures::TryFutureExt;
+use futures::future::try_join_all;
 use object_store::PutPayload;
 use parquet::arrow::ArrowSchemaConverter;
 use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowRowGroupWriterFactory, compute_leaves};
 use parquet::file::properties::WriterPropertiesPtr;
 use parquet::file::writer::SerializedFileWriter;
-use parquet::schema::types::TypePtr;
+use parquet::schema::types::{Type, TypePtr};
 
+use super::dictionary::with_dictionaries;
 use super::partition::Key;
-use super::{encoding, footer, stats};
+use super::{bounds, encoding, footer, stats};
 use crate::delta::Definition;
 use crate::delta::log::actions::Add;
 use crate::runtime::World;
+
+/// Enough Arrow for a job to outweigh its start.
+const JOB_BYTES: usize = 128 << 10;
 
 pub type RowGroup = Vec<ArrowColumnChunk>;
 
@@ -26,7 +34,8 @@ pub struct Encoder {
     definition: Arc<Definition>,
     root: TypePtr,
     properties: WriterPropertiesPtr,
-    factory: ArrowRowGroupWriterFactory,
+    /// One for each column, since a column's writers take memory from the moment that they are made.
+    factories: Vec<ArrowRowGroupWriterFactory>,
 }
 
 impl Encoder {
@@ -36,25 +45,57 @@ impl Encoder {
         let schema = ArrowSchemaConverter::new().convert(&physical)?;
         let (root, properties) =
             (schema.root_schema_ptr(), Arc::new(encoding::choose(&schema, sample, &definition.keying)));
-        let template = SerializedFileWriter::new(Vec::new(), root.clone(), properties.clone())?;
-        Ok(Self { factory: ArrowRowGroupWriterFactory::try_new(&template, physical)?, definition, root, properties })
+        let factory = |(field, stored): (&FieldRef, &TypePtr)| {
+            let alone = Type::group_type_builder(root.name()).with_fields(vec![stored.clone()]).build()?;
+            let template = SerializedFileWriter::new(std::io::sink(), Arc::new(alone), properties.clone())?;
+            ArrowRowGroupWriterFactory::try_new(&template, Arc::new(Schema::new([field.clone()])))
+        };
+        let factories = physical.fields().iter().zip(root.get_fields()).map(factory).collect::<Result<_, _>>()?;
+        Ok(Self { factories, definition, root, properties })
     }
 
     pub fn encode(&self, batches: Vec<RecordBatch>) -> Result<RowGroup> {
+        self.encode_columns(&batches, 0..self.factories.len())
+    }
+
+    /// Has the columns of a large row group encoded side by side.
+    pub fn spread(
+        self: Arc<Self>,
+        batches: Vec<RecordBatch>,
+        world: &World,
+    ) -> impl Future<Output = Result<RowGroup>> + use<> {
+        let bytes: usize = batches.iter().map(RecordBatch::get_array_memory_size).sum();
+        let (batches, count) = (Arc::new(batches), self.factories.len());
+        let step = count.div_ceil((bytes / JOB_BYTES).clamp(1, 8 * world.cores())).max(1);
+        let encode = |first: usize| {
+            let (this, batches) = (self.clone(), batches.clone());
+            world.compute(move || this.encode_columns(&batches, first..count.min(first + step)))
+        };
+        try_join_all((0..count).step_by(step).map(encode)).map_ok(|parts| parts.into_iter().flatten().collect())
+    }
+
+    fn encode_columns(&self, batches: &[RecordBatch], columns: Range<usize>) -> Result<RowGroup> {
         let Some(schema) = batches.first().map(RecordBatch::schema) else { return Ok(Vec::new()) };
-        let mut writers = self.factory.create_column_writers(0)?.into_iter();
+
         let mut chunks = Vec::new();
         // Column by column, so that only one column's dictionary and compressor are live at a time.
-        for (index, (field, column)) in schema.fields().iter().zip(self.definition.data_columns()).enumerate() {
-            let mut leaves: Vec<_> = writers.by_ref().take(column.leaves()).collect();
-            for batch in &batches {
-                for (writer, leaf) in leaves.iter_mut().zip(compute_leaves(field, batch.column(index))?) {
+        for index in columns {
+            let (field, mut leaves) = (&schema.fields()[index], self.factories[index].create_column_writers(0)?);
+            for batch in batches {
+                let (field, values) = with_dictionaries(field, batch.column(index));
+                for (writer, leaf) in leaves.iter_mut().zip(compute_leaves(&field, &values)?) {
                     writer.write(&leaf)?;
                 }
             }
             for writer in leaves {
                 let mut chunk = writer.close()?;
                 footer::set_float_bounds(&mut chunk.close_mut().metadata)?;
+                if *field.data_type() == DataType::Utf8 {
+                    bounds::set(
+                        &mut chunk.close_mut().metadata,
+                        batches.iter().map(|batch| batch.column(index).as_string()),
+                    )?;
+                }
                 chunks.push(chunk);
             }
         }

@@ -3,6 +3,8 @@
 //! Rows wait as Arrow until there are enough for a row group, which is encoded while more arrive.
 //! Each file is uploaded whole, in one PUT.
 
+mod bounds;
+mod dictionary;
 mod encoding;
 mod file;
 mod footer;
@@ -18,7 +20,7 @@ use arrow_select::interleave::interleave_record_batch;
 use foldhash::HashMap;
 use futures::future::BoxFuture;
 use futures::stream::{self, FuturesOrdered};
-use futures::{FutureExt, StreamExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
 
 use self::file::{Encoder, File, RowGroup};
 use self::partition::Key;
@@ -166,7 +168,7 @@ impl FileWriter {
     fn encode_whole(&mut self) -> Result<()> {
         let (encoder, batches) = (self.encoder()?, self.take_waiting());
         self.overhead_bytes += self.group_overhead();
-        self.encoding.push_back(self.store.world.compute(move || Ok(vec![(0, encoder.encode(batches)?)])).boxed());
+        self.encoding.push_back(encoder.spread(batches, &self.store.world).map_ok(|group| vec![(0, group)]).boxed());
         Ok(())
     }
 

@@ -13,6 +13,7 @@ use super::schema::{Field, Kind, Node};
 use crate::format::change::logical;
 use crate::json::quote;
 use crate::model::TimeUnit;
+use crate::schema::time::DAY_MICROS;
 
 /// One value, or the start of one that holds others.
 #[derive(Clone, Copy)]
@@ -91,25 +92,41 @@ pub fn for_each_item<'a>(rest: &mut &'a [u8], mut each: impl FnMut(&mut &'a [u8]
 
 /// Takes a value off the front of `rest`, and its decoded size out of `room`, which may then be negative.
 /// A few bytes can claim two billion nulls.
+#[inline(always)]
 pub fn measure<'a>(node: &'a Node, rest: &mut &'a [u8], room: &mut isize) -> Option<()> {
-    let text = |text: &[u8], room: &mut isize| {
-        *room -= text.len() as isize;
-        (text.is_ascii() || simdutf8::basic::from_utf8(text).is_ok()).then_some(())
-    };
     match token(node, rest)? {
-        Token::Text(bytes) => text(bytes, room)?,
+        Token::Text(bytes) => measure_text(bytes, room)?,
         Token::Bytes(bytes) | Token::Decimal(bytes, _) => *room -= bytes.len() as isize,
-        Token::Record(fields) => fields.iter().try_for_each(|field| measure(&field.node, rest, room))?,
-        holder @ (Token::Array(item) | Token::Map(item)) => for_each_item(rest, |rest| {
-            *room -= item.bytes as isize;
-            if matches!(holder, Token::Map(_)) {
-                text(sized(rest)?, room)?;
-            }
-            measure(item, rest, room)
-        })?,
+        Token::Record(fields) => *rest = measure_fields(fields, rest, room)?,
+        Token::Array(item) => *rest = measure_items(item, false, rest, room)?,
+        Token::Map(value) => *rest = measure_items(value, true, rest, room)?,
         _ => {}
     }
     (*room >= 0).then_some(())
+}
+
+#[inline(always)]
+fn measure_text(text: &[u8], room: &mut isize) -> Option<()> {
+    *room -= text.len() as isize;
+    (text.is_ascii() || simdutf8::basic::from_utf8(text).is_ok()).then_some(())
+}
+
+fn measure_fields<'a>(fields: &'a [Field], mut rest: &'a [u8], room: &mut isize) -> Option<&'a [u8]> {
+    for field in fields {
+        measure(&field.node, &mut rest, room)?;
+    }
+    Some(rest)
+}
+
+fn measure_items<'a>(item: &'a Node, has_keys: bool, mut rest: &'a [u8], room: &mut isize) -> Option<&'a [u8]> {
+    for_each_item(&mut rest, |rest| {
+        *room -= item.bytes as isize;
+        if has_keys {
+            measure_text(sized(rest)?, room)?;
+        }
+        measure(item, rest, room)
+    })?;
+    Some(rest)
 }
 
 impl Token<'_> {
@@ -133,7 +150,7 @@ impl Token<'_> {
             Self::Date(days) => logical::day(days),
             Self::Timestamp(number, unit) => logical::instant(number, unit),
             Self::Time(number, unit) => {
-                let micros = unit.micros(number).filter(|micros| (0..crate::schema::time::DAY_MICROS).contains(micros));
+                let micros = unit.micros(number).filter(|micros| (0..DAY_MICROS).contains(micros));
                 let time = micros.and_then(chrono::DateTime::from_timestamp_micros);
                 time.map_or_else(|| format!("{number} {}", unit.name()), |time| time.time().to_string())
             }

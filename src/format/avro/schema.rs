@@ -58,6 +58,8 @@ pub struct Field {
     pub name: String,
     /// The name as JSON.
     pub quoted: Vec<u8>,
+    /// With spaces after it, so that it can be compared as one word.
+    pub padded: Vec<u8>,
     pub node: Arc<Node>,
 }
 
@@ -221,7 +223,12 @@ impl<'a> Names<'a> {
             _ => {
                 let field = |field: &'a Value| {
                     let (node, name) = (self.node(&field["type"], name.0)?, field["name"].as_str()?);
-                    Some(Field { name: name.to_owned(), quoted: quote(name), node })
+                    Some(Field {
+                        name: name.to_owned(),
+                        quoted: quote(name),
+                        padded: [quote(name), vec![b' '; 14]].concat(),
+                        node,
+                    })
                 };
                 Kind::Record(schema["fields"].as_array()?.iter().map(field).collect::<Option<_>>()?)
             }

@@ -5,18 +5,19 @@ use std::sync::Arc;
 /// Enough for a job to outweigh its start, and few enough to stay in the processor's cache.
 const CHUNK_ITEMS: usize = 2048;
 
+/// The pieces, and how many items come before each.
 #[derive(Clone)]
-pub struct Chunks<T>(pub(super) Vec<Arc<Vec<T>>>);
+pub struct Chunks<T>(pub(super) Vec<Arc<Vec<T>>>, Vec<usize>);
 
 impl<T> Default for Chunks<T> {
     fn default() -> Self {
-        Self(Vec::new())
+        Self(Vec::new(), Vec::new())
     }
 }
 
 impl<T: Clone> Chunks<T> {
     pub fn len(&self) -> usize {
-        self.0.last().map_or(0, |last| (self.0.len() - 1) * CHUNK_ITEMS + last.len())
+        self.0.last().zip(self.1.last()).map_or(0, |(last, before)| before + last.len())
     }
 
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = &T> + Clone {
@@ -24,11 +25,24 @@ impl<T: Clone> Chunks<T> {
     }
 
     pub fn push(&mut self, item: T) {
-        if self.0.last().is_none_or(|last| last.len() == CHUNK_ITEMS) {
-            self.0.push(Arc::new(Vec::with_capacity(self.len().min(CHUNK_ITEMS))));
+        if self.0.last().is_none_or(|last| last.len() >= CHUNK_ITEMS) {
+            self.push_chunk(Vec::with_capacity(self.len().min(CHUNK_ITEMS)));
         }
         let last = self.0.len() - 1;
         Arc::make_mut(&mut self.0[last]).push(item);
+    }
+
+    pub(super) fn push_chunk(&mut self, items: Vec<T>) {
+        self.1.push(self.len());
+        self.0.push(Arc::new(items));
+    }
+
+    /// Many items stay where they are.
+    pub fn append(&mut self, items: Vec<T>) {
+        if items.len() >= (CHUNK_ITEMS / 8).max(items.capacity() / 4 * 3) {
+            return self.push_chunk(items);
+        }
+        items.into_iter().for_each(|item| self.push(item));
     }
 
     pub fn retain(&mut self, is_kept: impl Fn(&T) -> bool) {
@@ -38,7 +52,15 @@ impl<T: Clone> Chunks<T> {
     }
 
     pub(super) fn set(&mut self, index: usize, item: T) {
-        Arc::make_mut(&mut self.0[index / CHUNK_ITEMS])[index % CHUNK_ITEMS] = item;
+        let (chunk, index) = self.find(index);
+        Arc::make_mut(&mut self.0[chunk])[index] = item;
+    }
+}
+
+impl<T> Chunks<T> {
+    fn find(&self, index: usize) -> (usize, usize) {
+        let chunk = self.1.partition_point(|before| *before <= index) - 1;
+        (chunk, index - self.1[chunk])
     }
 }
 
@@ -54,6 +76,7 @@ impl<T> std::ops::Index<usize> for Chunks<T> {
     type Output = T;
 
     fn index(&self, index: usize) -> &T {
-        &self.0[index / CHUNK_ITEMS][index % CHUNK_ITEMS]
+        let (chunk, index) = self.find(index);
+        &self.0[chunk][index]
     }
 }

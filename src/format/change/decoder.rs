@@ -7,13 +7,14 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use bytes::Bytes;
-use foldhash::{HashMap, HashMapExt};
+
 use futures::future::try_join_all;
+use indexmap::IndexSet;
 
 use super::chunks::Chunks;
 use super::destination::is_rank_column;
 use super::keying::keying;
-use super::keys::{abandoned_key, read};
+use super::keys::{Keys, Reader, abandoned_key};
 use super::rows::Decoding;
 use super::values::Seen;
 use super::{Action, Destination, Events, mongo};
@@ -47,7 +48,7 @@ pub struct ReadEvents {
 }
 
 /// One chunk's actions and keys.
-type Part = (Vec<Action>, Vec<Option<Bytes>>, Seen);
+type Part = (Vec<Action>, Keys, Seen);
 
 impl ChangeDecoder {
     pub async fn new(events: Events, table: Destination, world: &World) -> Result<Self> {
@@ -80,14 +81,17 @@ impl ChangeDecoder {
                         .zip(&mut actions)
                         .filter(|((event, hash), _)| event.is_implied && hash.is_none());
                     unkeyed.for_each(|(_, action)| *action = Action::Skip);
-                    Ok((Arc::new(actions), hashes))
+                    Ok((actions, hashes))
                 })
             };
-        let (actions, hashes): (Vec<_>, Vec<_>) =
-            try_join_all(parts.into_iter().zip(&events.0).map(hash)).await?.into_iter().unzip();
+        let (mut actions, mut hashes) = (Chunks::default(), Vec::with_capacity(events.len()));
+        for (own, keys) in try_join_all(parts.into_iter().zip(&events.0).map(hash)).await? {
+            actions.push_chunk(own);
+            hashes.extend(keys);
+        }
         let read = Arc::new(ReadEvents {
             events,
-            actions: Chunks(actions),
+            actions,
             table,
             target: target.clone(),
             arrays: Vec::new(),
@@ -153,7 +157,7 @@ impl ChangeDecoder {
             let (read, texts) = (self.read.clone(), made.clone());
             let rows = self.world.compute(move || {
                 read.decoding(certainty)
-                    .rows(&texts.iter().map(|(index, row)| (&read.events[*index], row.clone())).collect::<Vec<_>>())
+                    .rows(&texts.iter().map(|(index, row)| (&read.events[*index], row)).collect::<Vec<_>>())
             });
             let decode = |chunk: usize| {
                 let read = self.read.clone();
@@ -215,10 +219,10 @@ async fn read_all(events: &Events, table: &Arc<Destination>, world: &World) -> R
     let read = |chunk: usize, seen: &Seen| {
         let (events, table, seen) = (events.0[chunk].clone(), table.clone(), seen.clone());
         world.compute(move || {
-            let mut converters = table.converters();
-            converters.seen = seen;
-            let (actions, keys) = events.iter().map(|event| read(event, &table, &mut converters)).unzip();
-            Ok((actions, keys, converters.seen))
+            let mut reader = Reader::new(&table);
+            reader.converters.seen = seen;
+            let actions = events.iter().map(|event| reader.read(event)).collect();
+            Ok((actions, reader.keys, reader.converters.seen))
         })
     };
     let mut seen = Seen::default();
@@ -250,18 +254,19 @@ impl ReadEvents {
     }
 
     /// The changes, with their operations still to be decoded.
-    fn batch(&self, hashes: Vec<Vec<Option<KeyHash>>>) -> ChangeBatch {
+    fn batch(&self, hashes: Vec<Option<KeyHash>>) -> ChangeBatch {
         let (options, latest_arrival) = (&self.table.options, self.table.latest_arrival);
-        let (mut keys, mut numbers) = (Vec::new(), HashMap::with_capacity(self.events.len()));
+        let mut keys = IndexSet::with_capacity_and_hasher(self.events.len(), foldhash::fast::RandomState::default());
+        let numbers: Vec<_> = hashes.into_iter().map(|hash| Some(keys.insert_full(hash?).0)).collect();
         let (mut changes, mut last) = (Vec::with_capacity(self.events.len()), latest_arrival.unwrap_or(i64::MIN));
-        for (event, hash) in self.events.iter().zip(hashes.into_iter().flatten()) {
+        for (event, key) in self.events.iter().zip(numbers) {
             let mut rank = event.rank;
             if event.order == Order::Kept {
                 // This writer's clock may be behind the last one's.
                 last = Rank::writer_arrival(rank.arrival.max(last.saturating_add((!event.is_implied).into())));
                 rank.arrival = last;
             }
-            let key = hash.map(|hash| *numbers.entry(hash).or_insert_with(|| (keys.len(), keys.push(hash)).0));
+
             changes.push(Change {
                 op: Op::Skip,
                 key,
@@ -273,7 +278,7 @@ impl ReadEvents {
         }
         ChangeBatch {
             changes,
-            keys,
+            keys: keys.into_iter().collect(),
             latest_arrival,
             is_forced: options.is_forced,
             is_filtered: options.rules.filter.is_some(),

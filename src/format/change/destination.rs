@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use bytes::Bytes;
+
 use foldhash::HashMap;
 
 use super::debezium::DELETED_FLAG;
@@ -81,7 +81,7 @@ impl Destination {
     pub(super) fn target_for<'a>(
         &self,
         events: impl Iterator<Item = (&'a ChangeEvent, &'a Action)> + Clone,
-        keys: impl Iterator<Item = &'a Bytes> + Clone,
+        keys: impl Iterator<Item = &'a [u8]> + Clone,
     ) -> Result<Target> {
         let (options, mut partitions) = (&self.options, self.partitions.clone());
         let mut settings = options.schema_settings(self.changes);
@@ -131,7 +131,7 @@ impl Destination {
         let mut target = Target::new(settings, &columns, partitions)?;
         target.suggest(suggested);
         if self.keying.key.iter().any(|name| Column::find(&target.columns, name).is_none()) {
-            target.infer(keys.map(|key| &key[..]));
+            target.infer(keys);
             target.settle();
         }
         Ok(target)

@@ -39,7 +39,7 @@ impl ReadEvents {
         let event = &self.events[index];
         let Some(text) = event.shaped(text, stored, &self.table.options)? else { return Ok(None) };
         if self.is_strict
-            && let Ok(Ok((rows, _))) = self.decoding(Certainty::Tentative).rows(&[(event, text.clone())])
+            && let Ok(Ok((rows, _))) = self.decoding(Certainty::Tentative).rows(&[(event, &text[..])])
         {
             rows.into_iter().try_for_each(|row| row.map(drop))?;
         }
@@ -91,8 +91,8 @@ impl Dialect for ReadEvents {
         let compare = || {
             let event = &self.events[index];
             let (Body::Delete(Some(before)) | Body::Replace(_, before)) = &event.body else { return None };
-            let values = self.table.converters().read(before, [event.shape.as_deref(), None]).ok()?;
-            let sent: HashSet<_> = values.members.iter().map(|member| fold_name(&member.name)).collect();
+            let values = self.table.converters().read(before, [event.shape.as_ref(), None], false).ok()?;
+            let sent: HashSet<_> = values.members.iter().map(|member| fold_name(&member.name())).collect();
             let is_sent = |name: &str| sent.contains(&fold_name(name)) && self.table.options.keeps_as_sent(name);
             let texts = [values.rewritten().unwrap_or_else(|| before.clone()), self.text(row, None)];
             let mut target = self.target.clone();
@@ -100,7 +100,7 @@ impl Dialect for ReadEvents {
             // It fails only if the column is there.
             let _ = target.add_rescue_column();
             let decoding = Decoding { target: &target, ..self.decoding(Certainty::Inferred) };
-            let (rows, _) = decoding.rows(&texts.map(|text| (event, text))).ok()?.ok()?;
+            let (rows, _) = decoding.rows(&texts.each_ref().map(|text| (event, &text[..]))).ok()?.ok()?;
             let [Ok(before), Ok(row)] = &rows[..] else { return None };
             Some(before.to_batch(is_sent).ok()? == row.to_batch(is_sent).ok()?)
         };

@@ -10,7 +10,7 @@ use arrow_schema::Schema;
 use super::decoder::ReadEvents;
 use super::destination::is_rank_column;
 use super::toast::TOASTABLE_BYTES;
-use super::{Action, ChangeDecoder};
+use super::{Action, ChangeDecoder, ChangeEvent};
 use crate::merge::{DeletedRow, Effects, Fold, Known, Lookup, Op, Row, TypedRow, gather};
 use crate::model::{
     ARRIVAL, Column, DeadLetter, Keying, OVERLAP, POSITION, Partition, Rank, SNAPSHOT, Type, UTC, arrow_fields,
@@ -109,8 +109,8 @@ impl ReadEvents {
         };
         let rows = gather(&rows)?.into_iter().map(with_ranks).collect::<Result<_, _>>()?;
         self.encode_deleted(&mut effects);
-        let is_applied = |(index, action): &(usize, &Action)| {
-            !matches!(action, Action::Skip) && !self.events[*index].is_implied && !refused.contains_key(index)
+        let is_applied = |(index, (event, action)): &(usize, (&ChangeEvent, &Action))| {
+            !matches!(action, Action::Skip) && !event.is_implied && !refused.contains_key(index)
         };
         let restarts = effects.timeline.ended.iter().skip(epochs);
         let restarts = restarts.filter_map(|(head, _)| head.logged.time).map(|time| {
@@ -128,7 +128,7 @@ impl ReadEvents {
             columns,
             partitions: self.target.partitions.clone(),
             keying: self.table.keying.clone(),
-            applied: self.actions.iter().enumerate().filter(is_applied).count(),
+            applied: self.events.iter().zip(self.actions.iter()).enumerate().filter(is_applied).count(),
             outdated,
             good_messages: refused.keys().next().map(|index| self.events[*index].messages_before as usize),
             letters: refused.into_iter().map(letter).collect(),

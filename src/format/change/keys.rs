@@ -1,11 +1,13 @@
 //! Finds each change's key, and what is to be done with it.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
 use super::keying::PHYSICAL_TABLE;
 use super::mongo::{self, Operation};
 use super::values::{FieldConverters, Values};
-use super::{Body, ChangeEvent, Destination, Verb};
+use super::{Body, ChangeEvent, Destination, Route, Verb};
 use crate::format::{Cdc, DropList};
 use crate::json::{self, Object, member, members};
 use crate::model::{Style, fold_name};
@@ -62,67 +64,226 @@ pub fn abandoned_key(change: &ChangeEvent, names: &[String]) -> Option<ChangeEve
     })
 }
 
-/// A change's action, and its key as a JSON object.
-pub fn read(change: &ChangeEvent, table: &Destination, converters: &mut FieldConverters) -> (Action, Option<Bytes>) {
-    let (keying, route) = (&table.keying, &change.route);
-    let is_mirrored = || {
-        (route.topic.is_some() && route.topic == keying.topic)
-            || route.table.is_none()
-            || keying.source.as_ref().is_none_or(|source| route.has_full_name(source))
-    };
-    let has_envelopes = matches!(keying.style, Some(Style::Enveloped | Style::Documents));
-    let read = match &change.body {
-        Body::Bad(why) => Err(why.clone()),
-        _ if let unwanted @ (Ok(false) | Err(_)) = change.is_wanted(&table.options) => {
-            unwanted.map(|_| (Action::Skip, None))
-        }
-        // It only follows a delete, or there is nothing to delete from.
-        Body::Tombstone
-            if has_envelopes || keying.key.is_empty() || (keying.style.is_none() && table.columns.is_empty()) =>
-        {
-            Ok((Action::Skip, None))
-        }
-        _ if has_envelopes && change.style == Some(Style::Flattened) => {
-            Err("it has no \"op\", and the table's events do; send flattened events to a table of their own".to_owned())
-        }
-        _ if table.options.cdc != Cdc::Off && !is_mirrored() => Err(format!(
-            "it is a change to {}, and the table mirrors {}; put {{topic}}, or {{db}}, {{schema}} and {{table}}, in the table's path",
-            route.full_name().unwrap_or_default(),
-            keying.source.as_deref().unwrap_or_default()
-        )),
-        _ if let Some((own, other)) = keying.server.as_ref().zip(route.server.as_ref())
-            && own != other
-            && !keying.key.iter().any(|name| name == PHYSICAL_TABLE) =>
-        {
-            Err(format!(
-                "it is from the server {other:?}, and the table mirrors {own:?}, whose keys and positions are its own; \
-                 give each a table, as {{topic}} in the path does"
-            ))
-        }
-        Body::Truncate if keying.merged => Err(format!(
-            "it truncates only {}, which is one of several tables that are merged here; delete that one's older rows with another engine",
-            route.full_name().unwrap_or_default()
-        )),
-        Body::Truncate => Ok((Action::Truncate, None)),
-        Body::Document(payload) => read_document(change, payload, table),
-        _ => read_row(change, table, converters),
-    };
-    read.unwrap_or_else(|why| (Action::Refuse(why), None))
+/// Each event's key as a JSON object, if it has one.
+#[derive(Default)]
+pub struct Keys {
+    text: Vec<u8>,
+    ends: Vec<usize>,
 }
 
-fn read_document(change: &ChangeEvent, payload: &[u8], table: &Destination) -> Result<(Action, Option<Bytes>), String> {
-    if table.keying.key != [mongo::ID] {
-        return Err("it is a MongoDB event, and the table's key is not _id; give it a table of its own".to_owned());
+impl Keys {
+    pub fn iter(&self) -> impl Iterator<Item = Option<&[u8]>> + Clone {
+        let starts = [&0].into_iter().chain(&self.ends);
+        starts.zip(&self.ends).map(|(start, end)| Some(&self.text[*start..*end]).filter(|key| !key.is_empty()))
     }
-    let event = mongo::read(payload, change.key_fields.as_ref().map(|(fields, _)| &fields[..]))?;
-    let action = match event.operation {
-        Operation::Replace(document) => Action::Put(mongo::row(&event.id, document, &table.options.drop)),
-        Operation::Patch(_) => Action::Patch,
-        Operation::Delete => Action::Delete,
-        Operation::Unusable(why) => Action::Refuse(why),
-        Operation::Nothing => Action::Skip,
-    };
-    Ok((action, Some(mongo::key(&event.id))))
+}
+
+/// Reads one table's events.
+pub struct Reader<'a> {
+    table: &'a Destination,
+    pub converters: FieldConverters<'a>,
+    /// The dropped fields that an event's rules read. They are dropped once its row is whole, and the others before.
+    read: DropList,
+    unread: DropList,
+    /// The last route that was found to be the table's.
+    mirrored: Option<&'a Arc<Route>>,
+    key: Object,
+    pub keys: Keys,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(table: &'a Destination) -> Self {
+        let options = &table.options;
+        let read = if options.cdc == Cdc::Off { DropList::default() } else { options.rules.reads(&options.drop) };
+        let unread = if read.is_empty() { options.drop.clone() } else { options.drop.without(&read) };
+        let (key, keys) = Default::default();
+        Self { table, converters: table.converters(), read, unread, mirrored: None, key, keys }
+    }
+
+    /// Also adds to the keys.
+    pub fn read(&mut self, change: &'a ChangeEvent) -> Action {
+        let action = self.action(change).unwrap_or_else(Action::Refuse);
+        self.keys.ends.push(self.keys.text.len());
+        action
+    }
+
+    fn action(&mut self, change: &'a ChangeEvent) -> Result<Action, String> {
+        let (table, keying, route) = (self.table, &self.table.keying, &change.route);
+        let is_known = self.mirrored.is_some_and(|known| Arc::ptr_eq(known, route));
+        let is_mirrored = || {
+            (route.topic.is_some() && route.topic == keying.topic)
+                || route.table.is_none()
+                || keying.source.as_ref().is_none_or(|source| route.has_full_name(source))
+        };
+        let has_envelopes = matches!(keying.style, Some(Style::Enveloped | Style::Documents));
+        match &change.body {
+            Body::Bad(why) => Err(why.clone()),
+            _ if let unwanted @ (Ok(false) | Err(_)) = change.is_wanted(&table.options) => {
+                unwanted.map(|_| Action::Skip)
+            }
+            // It only follows a delete, or there is nothing to delete from.
+            Body::Tombstone
+                if has_envelopes || keying.key.is_empty() || (keying.style.is_none() && table.columns.is_empty()) =>
+            {
+                Ok(Action::Skip)
+            }
+            _ if has_envelopes && change.style == Some(Style::Flattened) => {
+                Err("it has no \"op\", and the table's events do; send flattened events to a table of their own"
+                    .to_owned())
+            }
+            _ if !is_known && table.options.cdc != Cdc::Off && !is_mirrored() => Err(format!(
+                "it is a change to {}, and the table mirrors {}; put {{topic}}, or {{db}}, {{schema}} and {{table}}, in the table's path",
+                route.full_name().unwrap_or_default(),
+                keying.source.as_deref().unwrap_or_default()
+            )),
+            _ if !is_known
+                && let Some((own, other)) = keying.server.as_ref().zip(route.server.as_ref())
+                && own != other
+                && !keying.key.iter().any(|name| name == PHYSICAL_TABLE) =>
+            {
+                Err(format!(
+                    "it is from the server {other:?}, and the table mirrors {own:?}, whose keys and positions are its own; \
+                 give each a table, as {{topic}} in the path does"
+                ))
+            }
+            Body::Truncate if keying.merged => Err(format!(
+                "it truncates only {}, which is one of several tables that are merged here; delete that one's older rows with another engine",
+                route.full_name().unwrap_or_default()
+            )),
+            Body::Truncate => Ok(Action::Truncate),
+            Body::Document(payload) => self.document(change, payload),
+            _ => {
+                self.mirrored = Some(route);
+                self.row(change)
+            }
+        }
+    }
+
+    fn document(&mut self, change: &ChangeEvent, payload: &[u8]) -> Result<Action, String> {
+        let table = self.table;
+        if table.keying.key != [mongo::ID] {
+            return Err("it is a MongoDB event, and the table's key is not _id; give it a table of its own".to_owned());
+        }
+        let event = mongo::read(payload, change.key_fields.as_ref().map(|(fields, _)| &fields[..]))?;
+        let action = match event.operation {
+            Operation::Replace(document) => Action::Put(mongo::row(&event.id, document, &table.options.drop)),
+            Operation::Patch(_) => Action::Patch,
+            Operation::Delete => Action::Delete,
+            Operation::Unusable(why) => Action::Refuse(why),
+            Operation::Nothing => Action::Skip,
+        };
+        self.keys.text.extend_from_slice(&mongo::key(&event.id));
+        Ok(action)
+    }
+
+    fn row(&mut self, change: &ChangeEvent) -> Result<Action, String> {
+        let Self { table, converters, read, unread, key, keys, .. } = self;
+        let (options, names, mut filtered) = (&table.options, &table.keying.key, Vec::new());
+        let (sent, verb) = match &change.body {
+            Body::Row(row, verb) => (Some(row), Some(*verb)),
+            Body::Replace(row, _) => (Some(row), Some(Verb::Update)),
+            Body::Delete(before) => (before.as_ref(), None),
+            _ => (None, None),
+        };
+        let shaped = match sent.filter(|_| options.cdc == Cdc::Off && !options.rules.is_empty()) {
+            Some(record) if let Some(shaped) = options.shape(record, &change.place())? => Some(shaped),
+            Some(_) => return Ok(Action::Skip),
+            None => None,
+        };
+        let sent = shaped.as_ref().or(sent);
+        let text = sent.map_or(&b"{}"[..], |sent| unread.apply(sent, &mut filtered));
+        let keep =
+            || sent.filter(|_| options.drop.is_empty()).map_or_else(|| Bytes::copy_from_slice(text), Bytes::clone);
+        if !options.is_keyed() {
+            return Ok(Action::Put(keep()));
+        }
+        if names.is_empty() {
+            return Err(no_key(text, verb));
+        }
+        let mut values = |text, own, is_key| match options.cdc {
+            Cdc::Debezium => converters.read(text, [change.shape.as_ref(), own], is_key),
+            Cdc::Off => Values::as_they_are(text),
+        };
+        let mut row = values(text, None, false)?;
+        let in_message =
+            change.key_fields.as_ref().and_then(|(fields, shape)| values(fields, shape.as_ref(), true).ok());
+        let is_document = *names == [mongo::ID];
+        if let Some(extra) =
+            in_message.iter().flat_map(|fields| &fields.members).find(|field| !is_in_key(&field.name(), names))
+            && options.key.is_empty()
+            && !is_document
+        {
+            return Err(format!(
+                "its key has {:?}, and the table's is {names:?}; mirror to a new table, or name the old key with --key",
+                extra.name()
+            ));
+        }
+
+        key.clear();
+        for name in names {
+            let from_message = in_message
+                .as_ref()
+                .and_then(|fields| fields.get(name).or_else(|| fields.get("id").filter(|_| is_document)));
+            let in_row = row.get(name);
+            let value = match verb {
+                Some(_) => in_row.or(from_message),
+                None => {
+                    from_message.or(in_row.filter(|value| in_message.is_none() || !DUMMIES.contains(&&*value.json)))
+                }
+            };
+            match (value, &change.sent.key) {
+                (Some(value), _) if matches!(value.json[0], b'{' | b'[') => {
+                    return Err(format!("its key {name:?} is an object or an array; name plain columns with --key"));
+                }
+                (Some(value), _) if value.is_named(name) => key.push(value.quoted, &value.json),
+                (Some(value), _) => key.push(&json::quote(name), &value.json),
+                // A compacted topic's key is often the bare value.
+                (None, Some(bare)) if change.is_tombstone() && change.key_fields.is_none() && names.len() == 1 => {
+                    key.push(
+                        &json::quote(name),
+                        &json::quote(&json::string(bare).unwrap_or(String::from_utf8_lossy(bare))),
+                    );
+                }
+                (None, _) if verb.is_some() => return Err(format!("its key {name:?} is missing or null; check --key")),
+                (None, _) => {
+                    return Err(format!(
+                        "the delete has {name:?} neither in its key nor in \"before\"; give the table a replica identity that has it"
+                    ));
+                }
+            }
+            if let (None, Some(value), Some(_)) = (in_row, from_message, verb) {
+                if fold_name(&value.name()) != fold_name(name) {
+                    return Err(format!("its key {name:?} is missing or null; check --key"));
+                }
+                row.add(value);
+                row.missing.retain(|missing| fold_name(missing) != fold_name(name));
+            }
+        }
+        let text = || row.rewritten().unwrap_or_else(keep);
+        let is_lacking =
+            |name: &&String| in_message.as_ref().map_or(verb.is_some(), |fields| fields.get(name).is_none());
+        let lacking = names.iter().find(is_lacking).filter(|_| table.expects_key(change));
+        let action = match (verb, &row.fault) {
+            _ if let Some(name) = lacking => Action::Refuse(lost_key(name)),
+            (None, _) => Action::Delete,
+            (_, Some(fault)) => Action::Refuse(fault.clone()),
+            _ if let Some(name) = row.missing.iter().find(|name| read.touches(name)) => Action::Refuse(format!(
+                "it leaves out the unchanged value of {name:?}, which an expression reads and --drop keeps out of the table; \
+             use REPLICA IDENTITY FULL, and update the row again"
+            )),
+            _ if !read.is_empty() && change.is_redriven && sent.is_some_and(|sent| !read.is_in(sent)) => {
+                Action::Refuse(format!(
+                    "an expression reads {:?}, which --drop kept out of the letter; update the row in the database, or redrive \
+             with expressions that do without",
+                    read.spelled()
+                ))
+            }
+            (Some(_), _) if row.missing.is_empty() => Action::Put(text()),
+            (Some(_), _) => Action::Complete(text(), row.missing.clone().into()),
+        };
+        key.finish_into(&mut keys.text);
+        Ok(action)
+    }
 }
 
 pub fn lost_key(name: &str) -> String {
@@ -141,115 +302,4 @@ fn no_key(text: &[u8], verb: Option<Verb>) -> String {
             if verb.is_none() { " or a replica identity" } else { "" }
         ),
     }
-}
-
-fn read_row(
-    change: &ChangeEvent,
-    table: &Destination,
-    converters: &mut FieldConverters,
-) -> Result<(Action, Option<Bytes>), String> {
-    let (options, names, mut filtered) = (&table.options, &table.keying.key, Vec::new());
-    let (sent, verb) = match &change.body {
-        Body::Row(row, verb) => (Some(row), Some(*verb)),
-        Body::Replace(row, _) => (Some(row), Some(Verb::Update)),
-        Body::Delete(before) => (before.as_ref(), None),
-        _ => (None, None),
-    };
-    let shaped = match sent.filter(|_| options.cdc == Cdc::Off && !options.rules.is_empty()) {
-        Some(record) if let Some(shaped) = options.shape(record, &change.place())? => Some(shaped),
-        Some(_) => return Ok((Action::Skip, None)),
-        None => None,
-    };
-    let sent = shaped.as_ref().or(sent);
-    // An event's rules come once its row is whole, and the fields that they read are dropped after them.
-    let read = if options.cdc == Cdc::Off { DropList::default() } else { options.rules.reads(&options.drop) };
-    let unread = (!read.is_empty()).then(|| options.drop.without(&read));
-    let text = sent.map_or(&b"{}"[..], |sent| unread.as_ref().unwrap_or(&options.drop).apply(sent, &mut filtered));
-    let keep = || sent.filter(|_| options.drop.is_empty()).map_or_else(|| Bytes::copy_from_slice(text), Bytes::clone);
-    if !options.is_keyed() {
-        return Ok((Action::Put(keep()), None));
-    }
-    if names.is_empty() {
-        return Err(no_key(text, verb));
-    }
-    let mut values = |text, shapes| match options.cdc {
-        Cdc::Debezium => converters.read(text, shapes),
-        Cdc::Off => Values::as_they_are(text),
-    };
-    let mut row = values(text, [change.shape.as_deref(), None])?;
-    let in_message =
-        change.key_fields.as_ref().map(|(fields, shape)| values(fields, [change.shape.as_deref(), shape.as_deref()]));
-    let in_message = in_message.and_then(Result::ok);
-    let is_document = *names == [mongo::ID];
-    if let Some(extra) =
-        in_message.iter().flat_map(|fields| &fields.members).find(|field| !is_in_key(&field.name, names))
-        && options.key.is_empty()
-        && !is_document
-    {
-        return Err(format!(
-            "its key has {:?}, and the table's is {names:?}; mirror to a new table, or name the old key with --key",
-            extra.name
-        ));
-    }
-
-    let mut key = Object::default();
-    for name in names {
-        let from_message = in_message
-            .as_ref()
-            .and_then(|fields| fields.get(name).or_else(|| fields.get("id").filter(|_| is_document)));
-        let in_row = row.get(name);
-        let value = match verb {
-            Some(_) => in_row.or(from_message),
-            None => from_message.or(in_row.filter(|value| in_message.is_none() || !DUMMIES.contains(&&*value.json))),
-        };
-        match (value, &change.sent.key) {
-            (Some(value), _) if matches!(value.json[0], b'{' | b'[') => {
-                return Err(format!("its key {name:?} is an object or an array; name plain columns with --key"));
-            }
-            (Some(value), _) if value.name == **name => key.push(value.quoted, &value.json),
-            (Some(value), _) => key.push(&json::quote(name), &value.json),
-            // A compacted topic's key is often the bare value.
-            (None, Some(bare)) if change.is_tombstone() && change.key_fields.is_none() && names.len() == 1 => {
-                key.push(
-                    &json::quote(name),
-                    &json::quote(&json::string(bare).unwrap_or(String::from_utf8_lossy(bare))),
-                );
-            }
-            (None, _) if verb.is_some() => return Err(format!("its key {name:?} is missing or null; check --key")),
-            (None, _) => {
-                return Err(format!(
-                    "the delete has {name:?} neither in its key nor in \"before\"; give the table a replica identity that has it"
-                ));
-            }
-        }
-        if let (None, Some(value), Some(_)) = (in_row, from_message, verb) {
-            if fold_name(&value.name) != fold_name(name) {
-                return Err(format!("its key {name:?} is missing or null; check --key"));
-            }
-            row.add(value);
-            row.missing.retain(|missing| fold_name(missing) != fold_name(name));
-        }
-    }
-    let text = || row.rewritten().unwrap_or_else(keep);
-    let is_lacking = |name: &&String| in_message.as_ref().map_or(verb.is_some(), |fields| fields.get(name).is_none());
-    let lacking = names.iter().find(is_lacking).filter(|_| table.expects_key(change));
-    let action = match (verb, &row.fault) {
-        _ if let Some(name) = lacking => Action::Refuse(lost_key(name)),
-        (None, _) => Action::Delete,
-        (_, Some(fault)) => Action::Refuse(fault.clone()),
-        _ if let Some(name) = row.missing.iter().find(|name| read.touches(name)) => Action::Refuse(format!(
-            "it leaves out the unchanged value of {name:?}, which an expression reads and --drop keeps out of the table; \
-             use REPLICA IDENTITY FULL, and update the row again"
-        )),
-        _ if !read.is_empty() && change.is_redriven && sent.is_some_and(|sent| !read.is_in(sent)) => {
-            Action::Refuse(format!(
-                "an expression reads {:?}, which --drop kept out of the letter; update the row in the database, or redrive \
-             with expressions that do without",
-                read.spelled()
-            ))
-        }
-        (Some(_), _) if row.missing.is_empty() => Action::Put(text()),
-        (Some(_), _) => Action::Complete(text(), row.missing.clone().into()),
-    };
-    Ok((action, Some(key.finish())))
 }

@@ -84,6 +84,17 @@ impl Logical {
         }
     }
 
+    /// False for most values, at little cost.
+    #[inline(always)]
+    pub fn may_convert(self, value: &[u8]) -> bool {
+        match self {
+            Self::Plain => false,
+            Self::Unknown => matches!(value, [b'[' | b'{', ..]),
+            Self::Timestamp(None) => !matches!(value, [b'"', b'0'..=b'9', _, _, _, b'-', ..]),
+            _ => true,
+        }
+    }
+
     /// `None` if the value is right as it is.
     pub fn convert(self, value: &[u8]) -> Result<Option<Vec<u8>>, String> {
         let text = match (self, value.first()) {

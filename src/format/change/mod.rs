@@ -17,9 +17,10 @@ mod letter;
 pub(super) mod logical;
 mod mongo;
 mod parser;
-mod position;
+
 mod rescued;
 mod rows;
+mod source;
 #[cfg(test)]
 mod tests;
 mod toast;
@@ -38,7 +39,7 @@ pub use self::logical::Decimals;
 pub use self::parser::{Parsed, Parser};
 use super::rules::Subject;
 use super::unpack::Place;
-use super::{Cdc, Expression, Options};
+use super::{Expression, Options};
 use crate::json::{member, members};
 use crate::merge::Traits;
 use crate::model::{Batch, Logged, Message, Order, Rank, Style, Wrapping};
@@ -216,7 +217,7 @@ impl ChangeEvent {
     /// An event's whole row after the rules and `--drop`. `None` if the table is not to have it. The `stored`
     /// columns came from the table, and so have been transformed already.
     fn shaped(&self, row: Bytes, stored: &[String], options: &Options) -> Result<Option<Bytes>, String> {
-        if options.rules.is_empty() || options.cdc == Cdc::Off {
+        if !options.shapes_whole_rows() {
             return Ok(Some(row));
         }
         let place = self.place();

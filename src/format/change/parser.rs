@@ -5,13 +5,15 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::connect::Shapes;
-use super::debezium::{self, Event};
-use super::{Body, ChangeEvent, Route, Sent, Verb};
+use super::debezium::{self, Message};
+use super::{Body, ChangeEvent, Connector, Route, Sent, Verb};
 use crate::format::rows::Refusal;
 use crate::format::unpack::{Place, Rejected, Sink, Unpacker, unframed};
 use crate::format::{Cdc, Options, Retry};
 use crate::json;
-use crate::model::{Batch, Format, MAX_RECORD_BYTES, Order, Provenance, RECORD_OVERHEAD, Rank, Style, Timestamp};
+use crate::model::{
+    Batch, Format, Logged, MAX_RECORD_BYTES, Order, Provenance, RECORD_OVERHEAD, Rank, Style, Timestamp,
+};
 
 pub struct Parser {
     options: Arc<Options>,
@@ -37,7 +39,8 @@ impl Parser {
         let batch = Arc::new(batch);
         let events = Vec::with_capacity(batch.messages.len());
         let parsed = Parsed { batch: batch.clone(), events, copied_bytes: 0, heartbeat: None };
-        let mut sink = Parsing { parser: self, parsed, before: first, route: Arc::default(), is_by_topic: true };
+        let (by_topic, debezium) = Default::default();
+        let mut sink = Parsing { parser: self, parsed, before: first, by_topic, debezium };
         let mut unpacker = Unpacker::new(&self.options);
         for index in 0..batch.messages.len() {
             let place = Place::of(&batch, index);
@@ -59,9 +62,9 @@ struct Parsing<'a> {
     parser: &'a Parser,
     parsed: Parsed,
     before: usize,
-    /// The last event's, which is nearly always the next one's too.
-    route: Arc<Route>,
-    is_by_topic: bool,
+    /// For the last topic's events that name no table.
+    by_topic: Arc<Route>,
+    debezium: debezium::Reader,
 }
 
 impl Parsing<'_> {
@@ -74,40 +77,40 @@ impl Parsing<'_> {
         Bytes::copy_from_slice(text)
     }
 
-    fn push(&mut self, bytes: &Bytes, size: u64, event: Event, place: &Place) {
+    /// Adds an event that is a tombstone until more is known of it.
+    #[inline]
+    fn push(&mut self, text: &[u8], size: u64, place: &Place) -> &mut ChangeEvent {
         let Provenance { order, topic, key, letter, .. } = place.provenance;
-        let is_same = event.names.as_ref().map_or(self.is_by_topic, |names| names.are_of(&self.route));
-        if !is_same || topic != self.route.topic.as_deref() {
-            self.is_by_topic = event.names.is_none();
-            self.route = Arc::new(event.names.map_or_else(|| Route::of_topic(topic), |names| names.route(topic)));
+        if topic != self.by_topic.topic.as_deref() {
+            self.by_topic = Arc::new(Route::of_topic(topic));
         }
         let arrival = match order {
             Order::Kept => 0,
             Order::Lost(Timestamp(arrival)) | Order::Recorded(arrival) => arrival,
         };
-        let key = key.map(|key| self.keep(key));
+        let (bytes, key) = (self.keep(text), key.map(|key| self.keep(key)));
         let key_fields = key.as_ref().and_then(|key| match self.parser.shapes.unwrap(unframed(key, Format::Json)) {
             Ok((payload, shape)) if payload.starts_with(b"{") => Some((key.slice_ref(payload), shape)),
             _ => None,
         });
-        self.parsed.events.push(ChangeEvent {
+        self.parsed.events.push_mut(ChangeEvent {
             batch: self.parsed.batch.clone(),
             index: place.index as u32,
             messages_before: self.before as u32,
             is_redriven: letter.is_some(),
             is_implied: false,
-            route: self.route.clone(),
-            rank: Rank { arrival, ..event.rank },
+            route: self.by_topic.clone(),
+            rank: Rank { arrival, ..Rank::UNKNOWN },
             order,
-            logged: event.logged,
-            connector: event.connector,
-            previous_commit: event.previous_commit,
-            body: event.body,
-            style: event.style,
-            shape: place.shape.cloned().or(event.shape),
+            logged: Logged::default(),
+            connector: Connector::Unknown,
+            previous_commit: None,
+            body: Body::Tombstone,
+            style: None,
+            shape: place.shape.cloned(),
             key_fields,
-            sent: Sent { bytes: bytes.clone(), size, key, wrapping: place.wrapping, lines: place.lines as u32 },
-        });
+            sent: Sent { bytes, size, key, wrapping: place.wrapping, lines: place.lines as u32 },
+        })
     }
 }
 
@@ -115,31 +118,37 @@ impl Sink for Parsing<'_> {
     const TAKES_SHAPED: bool = false;
 
     fn record(&mut self, text: &[u8], place: &Place) -> Result<(), Refusal> {
-        let (bytes, Parser { options, shapes }) = (self.keep(text), self.parser);
-        let event = match options.cdc {
-            Cdc::Debezium => debezium::read(&bytes, place.provenance.topic, shapes).map_err(Refusal::Bad)?,
-            Cdc::Off => {
-                if options.format != Format::Raw {
-                    json::members(text).map_err(Refusal::Bad)?;
-                }
-                Some(Event { style: Some(Style::Rows), ..Event::new(Body::Row(bytes.clone(), Verb::Update)) })
+        let Parser { options, shapes } = self.parser;
+        if options.cdc == Cdc::Off {
+            if options.format != Format::Raw {
+                json::object(text, |cursor, _| cursor.skip()).map_err(Refusal::Bad)?;
             }
-        };
-        match event {
-            Some(event) => self.push(&bytes, text.len() as u64, event, place),
-            None => self.parsed.heartbeat = debezium::heartbeat(&bytes, shapes).or(self.parsed.heartbeat),
+            let event = self.push(text, text.len() as u64, place);
+            (event.body, event.style) = (Body::Row(event.sent.bytes.clone(), Verb::Update), Some(Style::Rows));
+            return Ok(());
         }
+        self.push(text, text.len() as u64, place);
+        let Some(event) = self.parsed.events.last_mut() else { return Ok(()) };
+        let heartbeat = match self.debezium.read(event, place.provenance.topic, shapes) {
+            Ok(Message::Change(route)) => {
+                route.into_iter().for_each(|route| event.route = route);
+                return Ok(());
+            }
+            Ok(Message::Other(heartbeat)) => Ok(heartbeat),
+            Err(why) => Err(Refusal::Bad(why)),
+        };
+        self.parsed.events.pop();
+        self.parsed.heartbeat = heartbeat?.or(self.parsed.heartbeat);
         Ok(())
     }
 
     fn empty(&mut self, place: &Place) {
         if place.provenance.key.is_some() && self.parser.options.is_keyed() {
-            self.push(&Bytes::new(), 0, Event::new(Body::Tombstone), place);
+            self.push(&[], 0, place);
         }
     }
 
     fn reject(&mut self, rejected: Rejected, place: &Place) {
-        let bytes = self.keep(rejected.bytes);
-        self.push(&bytes, rejected.size, Event::new(Body::Bad(rejected.why)), place);
+        self.push(rejected.bytes, rejected.size, place).body = Body::Bad(rejected.why);
     }
 }

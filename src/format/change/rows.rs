@@ -1,14 +1,15 @@
 //! Decodes one piece of a table's events: their keys into hashes, and their rows into columns.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use bytes::Bytes;
 
 use super::destination::finer_than_micros;
+use super::keys::Keys;
 use super::{Action, ChangeEvent};
 use crate::format::rows::{Certainty, Extras, Refusal, Rows};
-use crate::format::{BATCH_CELLS, Cdc, Options, Retry};
+use crate::format::{BATCH_CELLS, Options, Retry};
 use crate::merge::{Op, TypedRow};
 use crate::model::{Column, KeyHash, Type, fold_name};
 use crate::schema::Target;
@@ -25,18 +26,28 @@ pub struct Decoding<'a> {
 
 impl ChangeEvent {
     /// The row to decode before the fold. One that lacks values is left until then if rules must see it whole.
-    pub(super) fn row_for(&self, action: &Action, options: &Options) -> Result<Option<Bytes>, String> {
+    #[inline]
+    pub(super) fn row_for<'a>(&self, action: &'a Action, options: &Options) -> Result<Option<Cow<'a, [u8]>>, String> {
         match action {
-            Action::Put(row) => self.shaped(row.clone(), &[], options),
-            Action::Complete(row, _) if options.rules.is_empty() || options.cdc == Cdc::Off => Ok(Some(row.clone())),
+            _ if !options.shapes_whole_rows() => Ok(action.row().map(|row| Cow::Borrowed(&row[..]))),
+            Action::Put(row) => Ok(self.shaped(row.clone(), &[], options)?.map(|row| Cow::Owned(row.into()))),
             _ => Ok(None),
+        }
+    }
+
+    /// Looks at its message only if `is_needed`, or it is a dead letter.
+    #[inline]
+    fn extras(&self, options: &Options, is_needed: bool) -> Extras {
+        match is_needed || self.is_redriven {
+            true => options.extras(&self.place()),
+            false => Extras { time_unit: options.time_unit.unwrap_or_default(), ..Extras::default() },
         }
     }
 }
 
 impl Decoding<'_> {
     /// Each text as a row, or the words for its dead letter.
-    pub fn rows(self, mut texts: &[(&ChangeEvent, Bytes)]) -> Result<Decoded<Result<TypedRow, String>>> {
+    pub fn rows(self, mut texts: &[(&ChangeEvent, impl AsRef<[u8]>)]) -> Result<Decoded<Result<TypedRow, String>>> {
         let (mut decoded, mut ignored) = (Vec::with_capacity(texts.len()), BTreeSet::new());
         while !texts.is_empty() {
             let capacity = texts.len().min(BATCH_CELLS / self.target.columns.len().max(1));
@@ -45,7 +56,8 @@ impl Decoding<'_> {
             while cells < BATCH_CELLS
                 && let Some((event, text)) = texts.split_off_first()
             {
-                refusals.push(match rows.push(text, &self.options.extras(&event.place())) {
+                let (text, extras) = (text.as_ref(), event.extras(self.options, rows.takes_extras()));
+                refusals.push(match rows.push(text, &extras) {
                     Ok(()) => None,
                     Err(Refusal::Bad(why)) => Some(why),
                     Err(Refusal::NeedsInference) => return Ok(Err(Retry::Infer)),
@@ -112,18 +124,13 @@ impl Decoding<'_> {
     }
 
     /// Decodes the keys as their columns will hold them, so that `"1"` and `1` are one key. Refuses those that do not fit.
-    pub fn hashes(
-        self,
-        events: &[ChangeEvent],
-        keys: &[Option<Bytes>],
-        actions: &mut [Action],
-    ) -> Result<Vec<Option<KeyHash>>> {
+    pub fn hashes(self, events: &[ChangeEvent], keys: &Keys, actions: &mut [Action]) -> Result<Vec<Option<KeyHash>>> {
         let is_time = |column: &&Column| matches!(column.kind, Type::Timestamp | Type::TimestampNtz);
         let times: Vec<_> = self.target.columns.iter().filter(is_time).map(|column| fold_name(&column.name)).collect();
         let (mut rows, mut decoded) =
-            (Rows::new(self.target, self.certainty, keys.len()), Vec::with_capacity(keys.len()));
-        for (index, key) in keys.iter().enumerate().filter_map(|(index, key)| Some((index, key.as_ref()?))) {
-            let extras = Extras { time_unit: self.options.time_unit_of(&events[index].place()), ..Extras::default() };
+            (Rows::new(self.target, self.certainty, events.len()), Vec::with_capacity(events.len()));
+        for (index, key) in keys.iter().enumerate().filter_map(|(index, key)| Some((index, key?))) {
+            let extras = Extras { time_unit: events[index].extras(self.options, false).time_unit, ..Extras::default() };
             let finer = if times.is_empty() { Vec::new() } else { finer_than_micros(key, extras.time_unit) };
             rows.take_cells();
             let why = if let Some(name) = finer.iter().find(|name| times.contains(&fold_name(name))) {
@@ -144,7 +151,7 @@ impl Decoding<'_> {
             };
             actions[index] = Action::Refuse(why);
         }
-        let mut hashes = vec![None; keys.len()];
+        let mut hashes = vec![None; events.len()];
         KeyHash::of_rows(rows.finish()?.0.columns(), |row, hash| hashes[decoded[row]] = Some(hash))?;
         Ok(hashes)
     }

@@ -17,9 +17,13 @@ const AS_UUID: &[u8] = br#""b68a35a7-17ad-35b3-af2a-ae46edb4545a""#;
 /// An hstore that is sent as JSON text.
 const AS_HSTORE: &[u8] = br#"{\"__debezium_unavailable_value\":\"__debezium_unavailable_value\"}"#;
 
+#[inline(always)]
 pub fn is_placeholder(value: &[u8]) -> bool {
+    (PLACEHOLDER.len()..=2000).contains(&value.len()) && !matches!(value, [b'"', b'0'..=b'9', ..]) && is_one(value)
+}
+
+fn is_one(value: &[u8]) -> bool {
     match value {
-        _ if value.len() < PLACEHOLDER.len() || value.len() > 2000 => false,
         [b'"', text @ .., b'"'] => [PLACEHOLDER, IN_BASE64, AS_HSTORE].contains(&text),
         [b'[', ..] => match &items(value).unwrap_or_default()[..] {
             [only] => *only == AS_UUID || is_placeholder(only),

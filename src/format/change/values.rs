@@ -1,6 +1,7 @@
 //! Makes a row of Debezium's into plain JSON, and finds its key.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use foldhash::HashMap;
@@ -9,18 +10,31 @@ use super::connect::Shape;
 use super::debezium::DELETED_FLAG;
 use super::logical::{Decimals, Logical};
 use super::toast;
-use crate::json::{Member, Object, members};
+use crate::json::{self, Names, Object};
 use crate::model::{Column, Type, fold_name};
 
 /// What is known of one table's fields apart from schema blocks.
 pub struct FieldConverters<'a> {
+    types: Types<'a>,
+    /// For rows and for message keys: the fields that the last one had, and the shapes that it came with.
+    last: [(Names<Field>, [Option<Arc<Shape>>; 2]); 2],
+    pub seen: Seen,
+}
+
+struct Types<'a> {
     /// The table's columns, and the user's.
     columns: Vec<&'a Column>,
     /// Those whose types can be trusted to match the database's.
     declared: Vec<&'a Column>,
     mode: Option<Decimals>,
     found: HashMap<String, (Option<&'a Type>, Logical)>,
-    pub seen: Seen,
+}
+
+#[derive(Clone, Copy)]
+struct Field {
+    logical: Logical,
+    is_flag: bool,
+    has_default: bool,
 }
 
 /// What a flush's values have shown of their connector's settings.
@@ -52,6 +66,7 @@ impl Seen {
     }
 }
 
+#[derive(Default)]
 pub struct Values<'t> {
     pub members: Vec<Value<'t>>,
     /// The fields that hold a placeholder.
@@ -61,38 +76,57 @@ pub struct Values<'t> {
     is_rewritten: bool,
 }
 
+#[derive(Clone)]
 pub struct Value<'t> {
-    pub name: Cow<'t, str>,
     pub quoted: &'t [u8],
     pub json: Cow<'t, [u8]>,
 }
 
-impl<'t> From<Member<'t>> for Value<'t> {
-    fn from(Member { name, quoted, value }: Member<'t>) -> Self {
-        Self { name, quoted, json: value.into() }
+impl<'t> Value<'t> {
+    pub fn name(&self) -> Cow<'t, str> {
+        json::name(self.quoted)
+    }
+
+    /// Whether it has just this name, with no escape in it.
+    #[inline]
+    pub fn is_named(&self, name: &str) -> bool {
+        self.quoted.len() == name.len() + 2 && name.bytes().zip(&self.quoted[1..]).all(|(a, b)| a == *b && a != b'\\')
     }
 }
 
 impl<'t> Values<'t> {
     pub fn as_they_are(text: &'t [u8]) -> Result<Self, String> {
-        Ok(Self {
-            members: members(text)?.into_iter().map(Value::from).collect(),
-            missing: Vec::new(),
-            fault: None,
-            is_rewritten: false,
-        })
+        let members = json::members(text)?.into_iter().map(|it| Value { quoted: it.quoted, json: it.value.into() });
+        Ok(Self { members: members.collect(), ..Self::default() })
     }
 
     /// The value for a column, unless it is null.
     pub fn get(&self, column: &str) -> Option<&Value<'t>> {
-        let exact = self.members.iter().rfind(|value| value.name == column);
-        let found = exact.or_else(|| self.members.iter().rfind(|value| fold_name(&value.name) == fold_name(column)));
+        let exact = self.members.iter().rfind(|value| value.is_named(column));
+        let found = exact.or_else(|| self.members.iter().rfind(|value| fold_name(&value.name()) == fold_name(column)));
         found.filter(|value| *value.json != *b"null")
     }
 
     pub fn add(&mut self, value: &Value<'t>) {
-        self.members.push(Value { name: value.name.clone(), quoted: value.quoted, json: value.json.clone() });
+        self.members.push(value.clone());
         self.is_rewritten = true;
+    }
+
+    fn convert_last(&mut self, mut logical: Logical, seen: &mut Seen) {
+        let Some(value) = self.members.last_mut() else { return };
+        if let Logical::DeclaredDecimal(_, mode @ None) = &mut logical {
+            *mode = seen.decimals.get(&*value.name()).copied();
+            if mode.is_none() {
+                let shown = Decimals::of(&value.json);
+                seen.has_doubt |= shown.is_none() && value.json.starts_with(b"\"");
+                seen.decimals.extend(shown.map(|shown| (value.name().into_owned(), shown)));
+            }
+        }
+        match logical.convert(&value.json) {
+            Ok(None) => {}
+            Ok(Some(converted)) => (value.json, self.is_rewritten) = (converted.into(), true),
+            Err(why) => self.fault = Some(format!("{:?} {why}", value.name())),
+        }
     }
 
     /// `None` if it is the text that the values were read from.
@@ -105,11 +139,7 @@ impl<'t> Values<'t> {
     }
 }
 
-impl<'a> FieldConverters<'a> {
-    pub fn new(columns: Vec<&'a Column>, declared: Vec<&'a Column>, mode: Option<Decimals>) -> Self {
-        Self { columns, declared, mode, found: HashMap::default(), seen: Seen::default() }
-    }
-
+impl<'a> Types<'a> {
     fn logical(&mut self, name: &str, shapes: [Option<&Shape>; 2]) -> Logical {
         let (kind, declared) = self.found.get(name).copied().unwrap_or_else(|| {
             let folded = fold_name(name);
@@ -133,38 +163,54 @@ impl<'a> FieldConverters<'a> {
             None => declared,
         }
     }
+}
 
-    /// The first of the `shapes` that has a field gives its type.
-    pub fn read<'t>(&mut self, text: &'t [u8], shapes: [Option<&Shape>; 2]) -> Result<Values<'t>, String> {
-        let found = members(text)?;
-        let mut values =
-            Values { members: Vec::with_capacity(found.len()), missing: Vec::new(), fault: None, is_rewritten: false };
-        for member in found {
-            if member.name == DELETED_FLAG || toast::is_placeholder(member.value) {
-                values.missing.extend((member.name != DELETED_FLAG).then(|| member.name.into_owned()));
-                values.is_rewritten = true;
-                continue;
-            }
-            let mut logical = self.logical(&member.name, shapes);
-            if let Some(default) = shapes[0].and_then(|shape| shape.defaults.get(&*member.name)) {
-                self.seen.has_default |= member.value == default.as_bytes();
-                self.seen.has_kept_null |= member.value == b"null";
-            }
-            if let Logical::DeclaredDecimal(_, mode @ None) = &mut logical {
-                *mode = self.seen.decimals.get(&*member.name).copied();
-                if mode.is_none() {
-                    let shown = Decimals::of(member.value);
-                    self.seen.has_doubt |= shown.is_none() && member.value.starts_with(b"\"");
-                    self.seen.decimals.extend(shown.map(|shown| (member.name.to_string(), shown)));
+impl<'a> FieldConverters<'a> {
+    pub fn new(columns: Vec<&'a Column>, declared: Vec<&'a Column>, mode: Option<Decimals>) -> Self {
+        let types = Types { columns, declared, mode, found: HashMap::default() };
+        Self { types, last: Default::default(), seen: Seen::default() }
+    }
+
+    /// Reads a row, or a message key with its own shape. The first of the `shapes` that has a field gives its type.
+    pub fn read<'t>(
+        &mut self,
+        text: &'t [u8],
+        shapes: [Option<&Arc<Shape>>; 2],
+        is_key: bool,
+    ) -> Result<Values<'t>, String> {
+        let (types, seen, (names, last)) = (&mut self.types, &mut self.seen, &mut self.last[usize::from(is_key)]);
+        if last.iter().zip(shapes).any(|(last, shape)| last.as_ref().map(Arc::as_ptr) != shape.map(Arc::as_ptr)) {
+            (*names, *last) = (Names::default(), shapes.map(Option::<&_>::cloned));
+        }
+        let shapes = shapes.map(|shape| shape.map(|shape| &**shape));
+        let default = |name: &str| shapes[0]?.defaults.get(name);
+        let mut values = Values { members: Vec::with_capacity(16), ..Values::default() };
+        json::object(text, |cursor, _| {
+            let (mut more, mut place) = (cursor.open(b'}')?, 0);
+            while more {
+                let (quoted, field) = names.read(cursor, place, |name| Field {
+                    logical: types.logical(name, shapes),
+                    is_flag: name == DELETED_FLAG,
+                    has_default: default(name).is_some(),
+                })?;
+                let value = cursor.value()?;
+                (more, place) = (cursor.more(b'}')?, place + 1);
+                if field.is_flag || toast::is_placeholder(value) {
+                    values.missing.extend((!field.is_flag).then(|| json::name(quoted).into_owned()));
+                    values.is_rewritten = true;
+                    continue;
+                }
+                if field.has_default {
+                    seen.has_default |= default(&json::name(quoted)).is_some_and(|it| value == it.as_bytes());
+                    seen.has_kept_null |= value == b"null";
+                }
+                values.members.push(Value { quoted, json: value.into() });
+                if field.logical.may_convert(value) {
+                    values.convert_last(field.logical, seen);
                 }
             }
-            let converted = logical.convert(member.value).unwrap_or_else(|why| {
-                values.fault = Some(format!("{:?} {why}", member.name));
-                None
-            });
-            values.is_rewritten |= converted.is_some();
-            values.members.push(Value { json: converted.map_or(member.value.into(), Cow::Owned), ..member.into() });
-        }
+            Ok(())
+        })?;
         Ok(values)
     }
 }

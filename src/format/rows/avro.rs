@@ -24,7 +24,7 @@ impl<'a> Reader<'a, '_> {
     fn fields(&mut self, record: Token<'a>, columns: &mut Fields, row: usize) -> Option<()> {
         let (Token::Record(fields), mut previous) = (record, columns.start()) else { return None };
         for field in fields {
-            let predicted = columns.predict(previous, &field.quoted).map(|(index, _)| Found::Column(index));
+            let predicted = columns.predict(previous, &field.padded).map(|(index, _)| Found::Column(index));
             match predicted.unwrap_or_else(|| columns.find(previous, &field.quoted, field.name.as_bytes(), row)) {
                 Found::Column(index) => {
                     self.value(&field.node, &mut columns.builders[index], row)?;

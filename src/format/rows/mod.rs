@@ -89,6 +89,16 @@ impl<'t> Rows<'t> {
         self.length
     }
 
+    /// Makes room for this many times what has been added, and for no column more than `most` values or bytes.
+    pub fn reserve(&mut self, times: f64, most: usize) {
+        self.fields.builders.iter_mut().for_each(|builder| builder.reserve(times * 1.06, most));
+    }
+
+    /// Whether a column is filled from a record's message.
+    pub fn takes_extras(&self) -> bool {
+        self.source_column.is_some() || self.ds_column.is_some()
+    }
+
     /// The values and nulls added since the last call, which comes after each message.
     pub fn take_cells(&mut self) -> usize {
         std::mem::take(&mut self.workspace.cells)

@@ -34,6 +34,7 @@ impl Builder {
         fits
     }
 
+    #[inline(always)]
     pub fn push_bytes(&mut self, bytes: &[u8]) -> bool {
         let Values::Bytes { offsets, data } = &mut self.values else { return false };
         data.extend_from_slice(bytes);

@@ -8,6 +8,7 @@ use arrow_array::ArrayRef;
 use foldhash::HashMap;
 
 use super::Builder;
+use crate::json::{self, Spelling};
 use crate::model::{Column, fold_name};
 
 /// Bounds what is remembered about input whose field names never repeat.
@@ -24,38 +25,6 @@ pub struct Fields {
     successors: Vec<usize>,
     exact: HashMap<Vec<u8>, Option<usize>>,
     folded: HashMap<String, usize>,
-}
-
-/// A name as it stood in the input, with its quotes.
-#[derive(Default)]
-struct Spelling {
-    quoted: Vec<u8>,
-    name: Vec<u8>,
-    /// The first sixteen bytes of `quoted`, and which of them exist.
-    head: u128,
-    mask: u128,
-}
-
-impl Spelling {
-    fn set(&mut self, quoted: &[u8], name: &[u8]) {
-        let count = quoted.len().min(16);
-        let (mut head, mut mask) = ([0; 16], [0; 16]);
-        head[..count].copy_from_slice(&quoted[..count]);
-        mask[..count].fill(0xFF);
-        (self.head, self.mask) = (u128::from_le_bytes(head), u128::from_le_bytes(mask));
-        quoted.clone_into(&mut self.quoted);
-        name.clone_into(&mut self.name);
-    }
-
-    #[inline(always)]
-    fn starts(&self, text: &[u8]) -> bool {
-        match text.first_chunk::<16>() {
-            Some(block) if self.quoted.len() <= 16 => {
-                u128::from_le_bytes(*block) & self.mask == self.head && self.mask != 0
-            }
-            _ => !self.quoted.is_empty() && text.starts_with(&self.quoted),
-        }
-    }
 }
 
 /// What a name turned out to mean.
@@ -100,7 +69,8 @@ impl Fields {
     #[inline(always)]
     pub fn predict(&self, previous: usize, text: &[u8]) -> Option<(usize, usize)> {
         let index = self.successors[previous];
-        Some((index, self.spellings.get(index).filter(|spelling| spelling.starts(text))?.quoted.len()))
+        let spelling = self.spellings.get(index)?;
+        if spelling.starts(text) { Some((index, spelling.quoted.len())) } else { None }
     }
 
     pub fn find(&mut self, previous: usize, quoted: &[u8], name: &[u8], row: usize) -> Found {
@@ -114,10 +84,10 @@ impl Fields {
         let Some(index) = index else { return Found::Unknown };
         let spelling = &mut self.spellings[index];
         if spelling.quoted != quoted {
-            if self.builders[index].has_value(row) && spelling.name != name {
+            if self.builders[index].has_value(row) && json::name(&spelling.quoted).as_bytes() != name {
                 return Found::Taken;
             }
-            spelling.set(quoted, name);
+            spelling.set(quoted);
         }
         self.successors[previous] = index;
         Found::Column(index)

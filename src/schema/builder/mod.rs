@@ -116,6 +116,21 @@ impl Builder {
         format!("{path:?} is missing or null, but the column is NOT NULL; give it a value or allow nulls")
     }
 
+    /// Spares the copies that growing by doubling takes.
+    pub fn reserve(&mut self, times: f64, most: usize) {
+        fn grow<T>(values: &mut Vec<T>, times: f64, most: usize) {
+            values.reserve_exact(((values.len() as f64 * (times - 1.0)) as usize).min(most));
+        }
+        match &mut self.values {
+            Values::Integers(values) if self.path.contains(STEP) => grow(values, times, most / 8),
+            Values::Reals(values) if self.path.contains(STEP) => grow(values, times, most / 8),
+            Values::Bytes { data, .. } => grow(data, times, most),
+            Values::Struct(fields) => fields.builders.iter_mut().for_each(|builder| builder.reserve(times, most)),
+            Values::Repeated { children, .. } => children.iter_mut().for_each(|child| child.reserve(times, most)),
+            _ => {}
+        }
+    }
+
     /// Adds nulls up to `length`.
     pub fn pad(&mut self, length: usize) {
         if self.len() >= length {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use roaring::RoaringTreemap;
+use roaring::{RoaringBitmap, RoaringTreemap};
 
 use super::fetch::UNWRITTEN;
 use super::{KeyIndex, order};
@@ -31,10 +31,12 @@ impl KeyIndex {
             masked.extend(self.index.select(move |entry| floor.beats(timeline.of_stored(entry.rank), kept)).await?);
             order::stamp_truncate(proposal, floor);
         }
-        for state in effects.replaced.iter().map(|key| &key_states[*key]) {
-            for place in state.row.iter().chain(&state.doubles) {
-                masked.entry(place.file).or_default().insert(place.row.into());
-            }
+        let states = effects.replaced.iter().map(|key| &key_states[*key]);
+        let mut places: Vec<_> = states.flat_map(|state| state.row.iter().chain(&state.doubles)).copied().collect();
+        places.sort_unstable();
+        for places in places.chunk_by(|a, b| a.file == b.file) {
+            let rows = RoaringBitmap::from_iter(places.iter().map(|place| place.row));
+            *masked.entry(places[0].file).or_default() |= RoaringTreemap::from_bitmaps([(0, rows)]);
         }
         let arrival = effects.arrival.filter(|arrival| Some(*arrival) > Self::latest_arrival(table));
         proposal.stamp(arrival.map(|arrival| (TableField::Arrival, arrival)));

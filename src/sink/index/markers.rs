@@ -153,7 +153,7 @@ impl KeyIndex {
         let (mut numbers, mut entries) = (BTreeMap::new(), Vec::new());
         for Marker { hash, kind, rank, former } in markers {
             let slot = if *kind == Kind::Held { held } else { deleted };
-            entries.push(Entry { hash: *hash, kind: *kind, rank: *rank, slot, row: 0 }.pack());
+            entries.push(Entry { hash: *hash, kind: *kind, rank: *rank, slot, row: 0 });
             if let (Some((path, row)), Some(position)) = (former, rank.position) {
                 let number = *numbers.entry(path).or_insert_with(|| {
                     let number = self.index.open_slot(Default::default());
@@ -162,7 +162,7 @@ impl KeyIndex {
                     number
                 });
                 let (hash, rank) = (KeyHash::of_position(position), Rank { arrival: number.into(), ..*rank });
-                entries.push(Entry { hash, kind: Kind::Vacated, rank, slot, row: *row }.pack());
+                entries.push(Entry { hash, kind: Kind::Vacated, rank, slot, row: *row });
             }
         }
         self.index.insert(Run::new(&entries)).await?;

@@ -4,7 +4,7 @@
 //! commit at a time. Our own commits take the same path, from the bytes that were just uploaded.
 
 mod apply;
-
+mod block;
 mod fetch;
 mod files;
 mod load;

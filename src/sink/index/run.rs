@@ -10,6 +10,7 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result};
 
+use super::block::{BLOCK_BITS, BLOCK_ENTRIES, Block};
 use crate::delta::disk_failure;
 use crate::delta::markers::{ENTRY_BYTES, Entry, Packed, entry};
 use crate::model::KeyHash;
@@ -28,9 +29,13 @@ pub struct Run {
 }
 
 enum Entries {
-    /// With a sieve for each group: its entries' marks together. Most keys are in one run of many, and
-    /// the sieves fit the processor's cache where the entries do not.
-    Memory(Vec<Packed>, Vec<u32>),
+    Memory {
+        blocks: Vec<Block>,
+        /// Each entry's block and its index there, in order of group. The bits that those leave hold a tag.
+        places: Vec<u32>,
+        /// Each group's marks together. Most keys are in one run of many, and these fit the processor's cache.
+        sieves: Vec<u32>,
+    },
     Disk(File),
 }
 
@@ -41,94 +46,160 @@ pub enum Medium {
     Disk(usize),
 }
 
-#[inline(always)]
-fn group(hash: KeyHash, bits: u32) -> usize {
-    ((hash.0 >> 96) as u64 >> (32 - bits)) as usize
-}
+/// The first bits of a hash choose its group, and the last ten its mark.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Digest(u32);
 
-/// Two bits of a word, chosen by bits of the hash that do not choose its group.
-#[inline(always)]
-fn mark(hash: KeyHash) -> u32 {
-    1 << (hash.0 & 31) | 1 << (hash.0 >> 5 & 31)
+impl Digest {
+    /// Leaves the mark's bits alone.
+    const MOST_BITS: u32 = 22;
+
+    #[inline(always)]
+    pub fn of(hash: KeyHash) -> Self {
+        Self((hash.0 >> 96) as u32)
+    }
+
+    #[inline(always)]
+    fn group(self, bits: u32) -> usize {
+        (u64::from(self.0) >> (32 - bits)) as usize
+    }
+
+    /// Its last bits, in those of a place that are not `used`.
+    #[inline(always)]
+    fn tag(self, used: u32) -> u32 {
+        self.0.wrapping_mul(used.wrapping_add(1))
+    }
+
+    /// Two bits of a word.
+    #[inline(always)]
+    fn mark(self) -> u32 {
+        1 << (self.0 & 31) | 1 << (self.0 >> 5 & 31)
+    }
 }
 
 fn bits_for(entries: usize, group_bits: u32) -> u32 {
     entries.max(1).next_power_of_two().ilog2().saturating_sub(group_bits).min(30)
 }
 
-/// Appends `entries`, which all lie in `groups`, to `out` in order of group. Gives each group's size.
-fn distribute(entries: &[Packed], bits: u32, groups: Range<usize>, out: &mut Vec<Packed>) -> Vec<u32> {
-    let index = |packed| group(entry::hash(packed), bits) - groups.start;
-    let mut sizes = vec![0; groups.len()];
-    entries.iter().for_each(|packed| sizes[index(packed)] += 1);
-    let base = out.len() as u32;
-    let mut next: Vec<u32> = sizes.iter().scan(base, |sum, size| Some(std::mem::replace(sum, *sum + size))).collect();
-    out.resize(out.len() + entries.len(), [0; ENTRY_BYTES]);
-    for packed in entries {
-        let at = &mut next[index(packed)];
-        out[*at as usize] = *packed;
-        *at += 1;
+/// Sorts items into `groups` by counting. Gives them in that order, and where each group starts.
+#[inline(always)]
+fn distribute<I, T: Copy>(
+    items: &[I],
+    groups: usize,
+    blank: T,
+    place: impl Fn(&I) -> (usize, T),
+) -> (Vec<T>, Vec<u32>) {
+    let (mut sorted, mut starts, mut sum) = (vec![blank; items.len()], vec![0; groups + 1], 0);
+    items.iter().for_each(|item| starts[place(item).0] += 1);
+    for end in &mut starts {
+        sum += *end;
+        *end = sum;
     }
-    sizes
+    for (group, value) in items.iter().rev().map(place) {
+        starts[group] -= 1;
+        sorted[starts[group] as usize] = value;
+    }
+    (sorted, starts)
 }
 
-fn extend_starts(starts: &mut Vec<u32>, sizes: Vec<u32>) {
-    let end = starts.last().copied().unwrap_or(0);
-    starts.extend(sizes.into_iter().scan(end, |sum, size| {
-        *sum += size;
-        Some(*sum)
-    }));
+/// A run in memory that is being made.
+#[derive(Default)]
+pub struct RunBuilder {
+    blocks: Vec<Block>,
+    entries: Vec<(Digest, u32)>,
 }
 
-impl Entries {
-    fn in_memory(grouped: Vec<Packed>, bits: u32) -> Self {
+impl RunBuilder {
+    pub fn with_capacity(entries: usize) -> Self {
+        Self { blocks: Vec::new(), entries: Vec::with_capacity(entries) }
+    }
+
+    /// Has an entry of the next block count.
+    #[inline(always)]
+    pub fn admit(&mut self, index: usize, hash: KeyHash) {
+        self.entries.push((Digest::of(hash), (self.blocks.len() << BLOCK_BITS | index) as u32));
+    }
+
+    pub fn push(&mut self, block: Block) {
+        self.blocks.push(block);
+    }
+
+    fn extend(&mut self, entries: &[Entry]) {
+        for entries in entries.chunks(BLOCK_ENTRIES) {
+            entries.iter().enumerate().for_each(|(index, entry)| self.admit(index, entry.hash));
+            self.push(Block::new(entries));
+        }
+    }
+
+    pub fn finish(self) -> Run {
+        let bits = bits_for(self.entries.len(), GROUP_IN_MEMORY).min(Digest::MOST_BITS);
+        let used = used_bits(&self.blocks);
+        let place = |(digest, place): &(Digest, u32)| (digest.group(bits), digest.tag(used) | place);
+        let (places, starts) = distribute(&self.entries, 1 << bits, 0, place);
         let mut sieves = vec![0; 1 << bits];
-        grouped.iter().map(entry::hash).for_each(|hash| sieves[group(hash, bits)] |= mark(hash));
-        Self::Memory(grouped, sieves)
+        self.entries.iter().for_each(|(digest, _)| sieves[digest.group(bits)] |= digest.mark());
+        Run { bits, starts, entries: Entries::Memory { blocks: self.blocks, places, sieves } }
     }
+}
+
+/// The bits of a place that lead to its entry.
+#[inline(always)]
+fn used_bits(blocks: &[Block]) -> u32 {
+    ((blocks.len().next_power_of_two() << BLOCK_BITS) - 1) as u32
+}
+
+#[inline(always)]
+fn locate(blocks: &[Block], place: u32) -> (&Block, usize) {
+    let place = place & used_bits(blocks);
+    (&blocks[place as usize >> BLOCK_BITS], place as usize % BLOCK_ENTRIES)
 }
 
 impl Run {
-    pub fn new(entries: &[Packed]) -> Self {
-        let (bits, mut grouped) = (bits_for(entries.len(), GROUP_IN_MEMORY), Vec::with_capacity(entries.len()));
-        let mut starts = Vec::with_capacity((1 << bits) + 1);
-        starts.push(0);
-        extend_starts(&mut starts, distribute(entries, bits, 0..1 << bits, &mut grouped));
-        Self { bits, starts, entries: Entries::in_memory(grouped, bits) }
+    pub fn new(entries: &[Entry]) -> Self {
+        let mut run = RunBuilder::with_capacity(entries.len());
+        run.extend(entries);
+        run.finish()
     }
 
     /// The entries of `runs` that are still live, as one run.
     pub fn merge(runs: &[&Run], medium: Medium, is_live: impl Fn(&Entry) -> bool) -> Result<Self> {
         let most: usize = runs.iter().map(|run| run.len()).sum();
         anyhow::ensure!(u32::try_from(most).is_ok(), "a keyed table can hold about four billion rows; split it");
-        let (bits, mut file, mut grouped) = match medium {
-            Medium::Memory => (bits_for(most, GROUP_IN_MEMORY), None, Vec::with_capacity(most)),
-            Medium::Disk(directory) => {
-                let bits = bits_for(most, GROUP_ON_DISK).min((directory / 4).max(1 << 10).ilog2());
-                (bits, Some(tempfile::tempfile().with_context(disk_failure)?), Vec::new())
+        let Medium::Disk(directory) = medium else {
+            let (mut merged, mut waiting) = (RunBuilder::with_capacity(most), Vec::new());
+            for run in runs {
+                run.for_each(|entry| {
+                    waiting.extend(Some(entry).filter(&is_live));
+                    if waiting.len() == BLOCK_ENTRIES {
+                        merged.extend(&std::mem::replace(&mut waiting, Vec::with_capacity(BLOCK_ENTRIES)));
+                    }
+                })?;
             }
+            merged.extend(&waiting);
+            return Ok(merged.finish());
         };
-        let step_bits = bits_for(most, MERGED_BITS).min(bits);
-        let (mut starts, mut gathered, mut scratch) = (Vec::with_capacity((1 << bits) + 1), Vec::new(), Vec::new());
-        starts.push(0);
+        let bits = bits_for(most, GROUP_ON_DISK).min((directory / 4).max(1 << 10).ilog2());
+        let (step_bits, mut file) =
+            (bits_for(most, MERGED_BITS).min(bits), tempfile::tempfile().with_context(disk_failure)?);
+        let (mut starts, mut gathered, mut written) = (Vec::with_capacity((1 << bits) + 1), Vec::new(), 0);
         for step in 0..1 << step_bits {
             gathered.clear();
             for run in runs {
-                let found = run.read(covering(step, step_bits, run.bits), &mut scratch)?.iter();
-                gathered.extend(
-                    found.filter(|packed| {
-                        group(entry::hash(packed), step_bits) == step && is_live(&Entry::unpack(packed))
-                    }),
-                );
+                run.read(covering(step, step_bits, run.bits), |entry| {
+                    if Digest::of(entry.hash).group(step_bits) == step && is_live(&entry) {
+                        gathered.push(entry.pack());
+                    }
+                })?;
             }
-            extend_starts(&mut starts, distribute(&gathered, bits, covering(step, step_bits, bits), &mut grouped));
-            if let Some(file) = &mut file {
-                file.write_all(grouped.as_flattened()).with_context(disk_failure)?;
-                grouped.clear();
-            }
+            let groups = covering(step, step_bits, bits);
+            let place = |packed: &Packed| (Digest::of(entry::hash(packed)).group(bits) - groups.start, *packed);
+            let (sorted, own) = distribute(&gathered, groups.len(), [0; ENTRY_BYTES], place);
+            starts.extend(own[..groups.len()].iter().map(|start| written + start));
+            written += sorted.len() as u32;
+            file.write_all(sorted.as_flattened()).with_context(disk_failure)?;
         }
-        grouped.shrink_to_fit();
-        Ok(Self { bits, starts, entries: file.map_or_else(|| Entries::in_memory(grouped, bits), Entries::Disk) })
+        starts.push(written);
+        Ok(Self { bits, starts, entries: Entries::Disk(file) })
     }
 
     pub fn len(&self) -> usize {
@@ -140,51 +211,57 @@ impl Run {
     }
 
     pub fn memory(&self) -> usize {
-        size_of_val(&self.starts[..])
-            + match &self.entries {
-                Entries::Memory(entries, sieves) => size_of_val(&entries[..]) + size_of_val(&sieves[..]),
-                Entries::Disk(_) => 0,
-            }
+        let Entries::Memory { blocks, places, sieves } = &self.entries else { return size_of_val(&self.starts[..]) };
+        (self.starts.len() + places.len() + sieves.len()) * 4 + blocks.iter().map(Block::memory).sum::<usize>()
     }
 
-    fn read<'a>(&'a self, groups: Range<usize>, scratch: &'a mut Vec<Packed>) -> Result<&'a [Packed]> {
+    #[inline(always)]
+    fn read(&self, groups: Range<usize>, each: impl FnMut(Entry)) -> Result<()> {
         let span = self.starts[groups.start] as usize..self.starts[groups.end] as usize;
         match &self.entries {
-            Entries::Memory(entries, _) => Ok(&entries[span]),
+            Entries::Memory { blocks, places, .. } => {
+                places[span].iter().map(|place| locate(blocks, *place)).map(|(it, at)| it.entry(at)).for_each(each)
+            }
             Entries::Disk(file) => {
-                scratch.resize(span.len(), [0; ENTRY_BYTES]);
+                let mut packed = vec![[0; ENTRY_BYTES]; span.len()];
                 let offset = (span.start * ENTRY_BYTES) as u64;
-                file.read_exact_at(scratch.as_flattened_mut(), offset).with_context(disk_failure)?;
-                Ok(scratch)
+                file.read_exact_at(packed.as_flattened_mut(), offset).with_context(disk_failure)?;
+                packed.iter().map(Entry::unpack).for_each(each);
             }
         }
+        Ok(())
     }
 
-    /// Adds each entry that has one of the keys, with that key's number.
-    pub fn find(&self, keys: &[(KeyHash, usize)], found: &mut Vec<(usize, Entry)>) -> Result<()> {
-        let may_have = |hash: KeyHash| match &self.entries {
-            Entries::Memory(_, sieves) => mark(hash) & !sieves[group(hash, self.bits)] == 0,
-            Entries::Disk(_) => true,
+    /// Adds each entry that has one of the `wanted` keys, with that key's index.
+    pub fn find(&self, keys: &[KeyHash], wanted: &[(Digest, u32)], found: &mut Vec<(usize, Entry)>) -> Result<()> {
+        let Entries::Memory { blocks, places, sieves } = &self.entries else {
+            return wanted.iter().try_for_each(|(digest, key)| {
+                let (group, key) = (digest.group(self.bits), *key as usize);
+                self.read(group..group + 1, |entry| found.extend((entry.hash == keys[key]).then_some((key, entry))))
+            });
         };
-        let mut scratch = Vec::new();
-        for (hash, number) in keys.iter().filter(|(hash, _)| may_have(*hash)) {
-            let group = group(*hash, self.bits);
-            let matches =
-                self.read(group..group + 1, &mut scratch)?.iter().filter(|packed| entry::hash(packed) == *hash);
-            found.extend(matches.map(|packed| (*number, Entry::unpack(packed))));
+        // A step at a time for all keys, so that the reads which miss the cache overlap.
+        let (mut sifted, mut count, used) = (wanted.to_vec(), 0, used_bits(blocks));
+        for (digest, key) in wanted {
+            sifted[count] = (*digest, *key);
+            count += usize::from(digest.mark() & !sieves[digest.group(self.bits)] == 0);
         }
+        let span = |group: usize| self.starts[group] as usize..self.starts[group + 1] as usize;
+        let spans: Vec<_> = sifted[..count].iter().map(|(digest, _)| span(digest.group(self.bits))).collect();
+        let mut tagged = Vec::new();
+        for ((digest, key), span) in sifted.into_iter().zip(spans) {
+            for place in places[span].iter().filter(|place| *place & !used == digest.tag(used)) {
+                tagged.push((key as usize, locate(blocks, *place)));
+            }
+        }
+        let entries = tagged.into_iter().map(|(key, (block, index))| (key, block.entry(index)));
+        found.extend(entries.filter(|(key, entry)| entry.hash == keys[*key]));
         Ok(())
     }
 
     pub fn for_each(&self, mut each: impl FnMut(Entry)) -> Result<()> {
-        let (step_bits, mut scratch) = (bits_for(self.len(), MERGED_BITS).min(self.bits), Vec::new());
-        for step in 0..1 << step_bits {
-            self.read(covering(step, step_bits, self.bits), &mut scratch)?
-                .iter()
-                .map(Entry::unpack)
-                .for_each(&mut each);
-        }
-        Ok(())
+        let step_bits = bits_for(self.len(), MERGED_BITS).min(self.bits);
+        (0..1 << step_bits).try_for_each(|step| self.read(covering(step, step_bits, self.bits), &mut each))
     }
 }
 

@@ -9,12 +9,13 @@ use anyhow::Result;
 use foldhash::HashMap;
 use roaring::RoaringTreemap;
 
-use super::run::{Medium, Run};
+use super::run::{Digest, Medium, Run};
 use crate::delta::markers::{ENTRY_BYTES, Entry, Kind};
 use crate::model::KeyHash;
 use crate::runtime::{Budget, Permit, World};
 
-const MOST_IN_MEMORY: usize = 32;
+const MOST_IN_MEMORY: usize = 64;
+const MERGED_AT_ONCE: usize = 8;
 const MOST_ON_DISK: usize = 3;
 /// Fewer keys than this are not worth a second thread.
 const PARALLEL_KEYS: usize = 2048;
@@ -70,7 +71,7 @@ impl Index {
             // The smallest few that are alike in size, so that no entry is copied often.
             sizes.sort_unstable();
             let mut sum = sizes[0];
-            let alike = sizes[1..].iter().enumerate().take_while(|(rank, size)| {
+            let alike = sizes[1..MERGED_AT_ONCE].iter().enumerate().take_while(|(rank, size)| {
                 sum += **size;
                 *rank == 0 || (**size * 3 <= sum * 2 && sum * ENTRY_BYTES * 8 <= self.pool.limit())
             });
@@ -130,20 +131,21 @@ impl Index {
 
     /// The live entries of each key, with the key's index.
     pub async fn find(&self, keys: &[KeyHash]) -> Result<Vec<(usize, Entry)>> {
-        let mut keys: Vec<_> = keys.iter().copied().zip(0..).collect();
-        // In this order every run is read from front to back.
-        keys.sort_unstable();
-        let search = |keys: &[(KeyHash, usize)]| {
-            let (keys, runs, slots) = (keys.to_vec(), self.runs.clone(), self.slots.clone());
+        let search = |(part, first): (&[KeyHash], usize)| {
+            let (keys, runs, slots) = (part.to_vec(), self.runs.clone(), self.slots.clone());
             self.world.compute(move || {
-                let mut found = Vec::new();
-                runs.iter().try_for_each(|run| run.find(&keys, &mut found))?;
+                let (mut wanted, mut found) =
+                    (Vec::from_iter(keys.iter().copied().map(Digest::of).zip(0..)), Vec::new());
+                // In this order every run is read from front to back.
+                wanted.sort_unstable_by_key(|(digest, _)| *digest);
+                runs.iter().try_for_each(|run| run.find(&keys, &wanted, &mut found))?;
                 found.retain(|(_, entry)| slots.is_live(entry));
+                found.iter_mut().for_each(|(key, _)| *key += first);
                 Ok(found)
             })
         };
-        let parts = keys.chunks(keys.len().div_ceil(self.world.cores()).max(PARALLEL_KEYS));
-        Ok(futures::future::try_join_all(parts.map(search)).await?.concat())
+        let size = keys.len().div_ceil(self.world.cores()).max(PARALLEL_KEYS);
+        Ok(futures::future::try_join_all(keys.chunks(size).zip((0..).step_by(size)).map(search)).await?.concat())
     }
 
     pub async fn greatest_position(&self) -> Result<Option<i64>> {
@@ -192,7 +194,7 @@ mod tests {
                 let entry =
                     |row| Entry { hash: KeyHash(rng.u128(..)), kind: Kind::Row, rank: Rank::UNKNOWN, slot, row };
                 let entries: Vec<_> = (0..if step == 50 { 70_000 } else { step * 10 }).map(entry).collect();
-                index.insert(Run::new(&entries.iter().map(Entry::pack).collect::<Vec<_>>())).await.unwrap();
+                index.insert(Run::new(&entries)).await.unwrap();
                 index.settle().await.unwrap();
                 all.extend(entries);
                 match step % 7 {

@@ -1,5 +1,6 @@
 //! Cuts text into batches of whole records, and knows the position after each.
 
+use std::collections::VecDeque;
 use std::io::{self, Read};
 use std::sync::Arc;
 
@@ -16,6 +17,7 @@ use crate::runtime::World;
 
 /// Small enough that a chunk is still in the CPU's cache when it is decoded.
 const CHUNK_BYTES: usize = 1 << 20;
+const REUSED_BUFFERS: usize = 8;
 const CHUNK_MESSAGES: usize = 16 << 10;
 /// How much of a record that is too long goes to the dead letters.
 const KEPT_OF_OVERSIZED: usize = 1 << 20;
@@ -66,7 +68,9 @@ pub struct Chunks {
     format: Format,
     world: World,
     /// Text that has been read and not handed on. It starts at `progress`.
-    buffer: BytesMut,
+    buffer: Bytes,
+    /// The latest whole buffers. One whose batches are gone is filled again, which spares clearing a new one.
+    used: VecDeque<Bytes>,
     progress: ReadSoFar,
     oversized: Option<Oversized>,
     cut_short: bool,
@@ -84,13 +88,14 @@ struct Oversized {
 
 impl Chunks {
     pub fn new(name: String, file: Option<(FileKey, Stamp)>, format: Format, world: World) -> Self {
-        let (name, buffer) = (name.into(), BytesMut::new());
+        let (name, buffer) = (name.into(), Bytes::new());
         Self {
             name,
             file,
             format,
             world,
             buffer,
+            used: VecDeque::new(),
             progress: ReadSoFar::default(),
             oversized: None,
             cut_short: false,
@@ -112,23 +117,28 @@ impl Chunks {
     pub fn fill(&mut self, text: &mut Text) -> io::Result<Tail> {
         // Growing by what is held keeps the rescans of one long record linear.
         let mut filled = self.buffer.len();
-        self.buffer.resize(filled + CHUNK_BYTES.max(filled / 2), 0);
+        let length = if filled < CHUNK_BYTES / 2 { CHUNK_BYTES } else { filled + CHUNK_BYTES.max(filled / 2) };
+        let free = self.used.iter().rposition(|used| used.is_unique() && length == CHUNK_BYTES);
+        let mut buffer =
+            free.and_then(|free| self.used.remove(free)).map_or_else(|| BytesMut::zeroed(length), BytesMut::from);
+        buffer[..filled].copy_from_slice(&self.buffer);
         let outcome = loop {
-            match text.read(&mut self.buffer[filled..]) {
+            match text.read(&mut buffer[filled..]) {
                 Ok(0) => break Ok(Tail::Paused),
                 Ok(count) => filled += count,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) => break Err(error),
             }
-            if filled == self.buffer.len() {
+            if filled == length {
                 break Ok(Tail::More);
             }
         };
-        self.buffer.truncate(filled);
         // A batch holds on to its whole buffer, so a short file's must be short too.
-        if filled < CHUNK_BYTES / 2 {
-            self.buffer = BytesMut::from(&self.buffer[..]);
-        }
+        let buffer = buffer.freeze();
+        self.buffer =
+            if filled < CHUNK_BYTES / 2 { Bytes::copy_from_slice(&buffer[..filled]) } else { buffer.slice(..filled) };
+        self.used.extend((length == CHUNK_BYTES).then_some(buffer));
+        self.used.drain(..self.used.len().saturating_sub(REUSED_BUFFERS));
         outcome
     }
 
@@ -144,7 +154,9 @@ impl Chunks {
     }
 
     pub fn push(&mut self, bytes: &[u8]) {
-        self.buffer.extend_from_slice(bytes);
+        let mut buffer = BytesMut::from(std::mem::take(&mut self.buffer));
+        buffer.extend_from_slice(bytes);
+        self.buffer = buffer.freeze();
     }
 
     pub fn held(&self) -> &[u8] {
@@ -241,7 +253,7 @@ impl Chunks {
                 _ => return None,
             }
         }
-        let (start, data) = (self.progress.clone(), self.buffer.split_to(end).freeze());
+        let (start, data) = (self.progress.clone(), self.buffer.split_to(end));
         self.progress.pass(&data);
         Some(self.batch(data, messages, start, None))
     }

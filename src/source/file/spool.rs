@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use tempfile::SpooledTempFile;
 
 use super::members::Input;
+use crate::delta;
 
 /// More than this goes to an unnamed temporary file.
 const IN_MEMORY: usize = 4 << 20;
@@ -27,8 +28,7 @@ impl<R> Spool<R> {
 }
 
 fn disk_failure(error: io::Error) -> io::Error {
-    let cure = "make room there, or name another folder in TMPDIR";
-    let why = format!("cannot hold compressed data in $TMPDIR, or /tmp if that is not set: {error}; {cure}");
+    let why = format!("{}: {error}", delta::disk_failure());
     io::Error::new(ErrorKind::StorageFull, why)
 }
 
