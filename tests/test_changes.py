@@ -374,3 +374,26 @@ def test_a_redrive_with_a_shorter_retention_makes_the_table_forget_nothing(alluv
     alluvium.run("redrive", table, "--envelope", "keyed", "--delete-retention", "1ms")
     assert alluvium.land([change("u", {"id": 1}, 5)], table, *MIRROR)["outdated"] == 1
     assert (ids(table), letters(table)) == ([0], [])
+
+
+def test_an_event_means_the_same_however_its_members_are_ordered_and_spelled(alluvium, table):
+    rng, expected, events = random.Random(1), {}, []
+
+    def spelled(value):
+        if not isinstance(value, dict):
+            return json.dumps(value)
+        names = [rng.choice([name, f"\\u{ord(name[0]):04x}{name[1:]}"]) for name in value]
+        members = [
+            f'"{name}"{rng.choice(["", " "])}:{spelled(item)}' for name, item in zip(names, value.values(), strict=True)
+        ]
+        return "{" + ", ".join(rng.sample(members, len(members))) + "}"
+
+    for lsn in range(1, 500):
+        row = {"id": rng.randrange(20), "n": lsn, "text": rng.choice([TOAST, f"text {lsn}"])}
+        row["text"] = row["text"] if row["id"] in expected else "first"
+        expected[row["id"]] = row | ({"text": expected[row["id"]]["text"]} if row["text"] == TOAST else {})
+        source = {"connector": "postgresql", "db": "shop", "table": "notes", "lsn": lsn}
+        events.append(spelled({"op": "u", "after": row, "source": source} | rng.choice([{}, {"before": None}])))
+    stale = {"op": "d", "before": {"id": 0}, "source": source | {"lsn": 0}}
+    alluvium.land([*events, spelled(stale)], table, "--cdc", "debezium", "--key", "id")
+    assert values(table) == [expected[id] for id in sorted(expected)]

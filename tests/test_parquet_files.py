@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 from support.checkpoints import start_from_a_checkpoint
 from support.every_type import SCHEMA, comparable, records
 from support.program import lines, numbered
-from support.readers import actions, ids
+from support.readers import actions, ids, rows
 
 
 def test_float_bounds_follow_the_type_defined_order(alluvium, table):
@@ -70,3 +70,17 @@ def test_a_checkpoint_keeps_adds_that_pass_its_memory_in_order(alluvium, table):
     remove, _, *older = (row["add"] or row["remove"] for row in found if row["add"] or row["remove"])
     assert remove["path"] == first["path"]
     assert [(add["path"], add["tags"]) for add in older] == [(add["path"], add["tags"]) for add in reversed(added)]
+
+
+def test_short_strings_that_repeat_read_back_at_any_depth(alluvium, table):
+    rng, words = random.Random(1), ["", "a", "a\0", "é", "fifteen letters", None]
+
+    def record(id):
+        # The later batches have too many words for a dictionary.
+        word = rng.choice(words) if id < 20_000 else str(id % 100)
+        inner = rng.choice([None, {"word": rng.choice(words), "list": rng.choices(words, k=id % 3)}])
+        return {"id": id, "word": word, "inner": inner}
+
+    given = [record(id) for id in range(40_000)]
+    alluvium.land(given, table, "--schema", "id long, word string, inner struct<word: string, list: array<string>>")
+    assert rows(table) == given

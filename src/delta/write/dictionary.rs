@@ -7,8 +7,6 @@ use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, DictionaryArray, ListArray, StringArray, StructArray, UInt8Array};
 use arrow_schema::{DataType, Field, FieldRef};
 
-use super::bounds::prefix;
-
 /// Fewer are not worth a dictionary.
 const LEAST_VALUES: usize = 512;
 const MOST_DISTINCT: u8 = 64;
@@ -38,14 +36,16 @@ pub fn with_dictionaries(field: &FieldRef, values: &ArrayRef) -> (FieldRef, Arra
 
 /// `None` unless there are a few different strings, of at most 15 bytes.
 fn dictionary(strings: &StringArray) -> Option<ArrayRef> {
+    let masks: [u128; 16] = std::array::from_fn(|length| (1 << (length * 8)) - 1);
     let (mut words, mut distinct, mut keys) = (Vec::new(), Vec::new(), vec![0; strings.len()]);
     // The last word that had each hash, and its key. No string gives the word that these start with.
     let mut recent = vec![(u128::MAX, 0); 1024];
     for (row, (key, span)) in keys.iter_mut().zip(strings.value_offsets().windows(2)).enumerate() {
         let (rest, length) = (&strings.value_data()[span[0] as usize..], (span[1] - span[0]) as usize);
-        let word = prefix(rest, Some(length).filter(|length| *length < 16)?) | length as u128;
-        let hash =
-            ((word as u64).rotate_left(27) ^ ((word >> 64) as u64).swap_bytes()).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+        let padded = || std::array::from_fn(|at| rest.get(at).copied().unwrap_or(0));
+        let block = u128::from_le_bytes(rest.first_chunk().copied().unwrap_or_else(padded));
+        let word = block & masks.get(length)? | (length as u128) << 120;
+        let hash = (word as u64 ^ ((word >> 64) as u64).rotate_left(27)).wrapping_mul(0x9E37_79B9_7F4A_7C15);
         let recent = &mut recent[(hash >> 54) as usize];
         if recent.0 != word {
             let number = words.iter().position(|known| *known == word).unwrap_or(words.len());

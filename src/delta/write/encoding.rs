@@ -39,8 +39,8 @@ pub fn choose(schema: &SchemaDescriptor, sample: &RecordBatch, keying: &Keying) 
     sample.columns().iter().for_each(|column| collect_leaves(column, &mut leaves));
     for (column, values) in schema.columns().iter().zip(leaves) {
         let path = column.path();
-        // No reader skips on the items of an array or a map, and `bounds` finds those of a column of strings.
-        if column.max_rep_level() > 0 || (path.parts().len() == 1 && *values.data_type() == DataType::Utf8) {
+        // No reader skips on the items of an array or a map.
+        if column.max_rep_level() > 0 {
             properties = properties.set_column_statistics_enabled(path.clone(), EnabledStatistics::None);
         }
         // A dictionary of values that seldom repeat is slow to build and saves nothing.

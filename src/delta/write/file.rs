@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use arrow_array::RecordBatch;
-use arrow_array::cast::AsArray;
-use arrow_schema::{DataType, FieldRef, Schema, SchemaRef};
+
+use arrow_schema::{FieldRef, Schema, SchemaRef};
 use bytes::Bytes;
 use futures::TryFutureExt;
 use futures::future::try_join_all;
@@ -19,7 +19,7 @@ use parquet::schema::types::{Type, TypePtr};
 
 use super::dictionary::with_dictionaries;
 use super::partition::Key;
-use super::{bounds, encoding, footer, stats};
+use super::{encoding, footer, stats};
 use crate::delta::Definition;
 use crate::delta::log::actions::Add;
 use crate::runtime::World;
@@ -90,12 +90,6 @@ impl Encoder {
             for writer in leaves {
                 let mut chunk = writer.close()?;
                 footer::set_float_bounds(&mut chunk.close_mut().metadata)?;
-                if *field.data_type() == DataType::Utf8 {
-                    bounds::set(
-                        &mut chunk.close_mut().metadata,
-                        batches.iter().map(|batch| batch.column(index).as_string()),
-                    )?;
-                }
                 chunks.push(chunk);
             }
         }

@@ -3,7 +3,6 @@
 //! Rows wait as Arrow until there are enough for a row group, which is encoded while more arrive.
 //! Each file is uploaded whole, in one PUT.
 
-mod bounds;
 mod dictionary;
 mod encoding;
 mod file;

@@ -141,3 +141,18 @@ impl Block {
         size_of::<Self>() + keys + others.iter().sum::<usize>()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_come_back_from_the_narrowest_width_that_holds_them() {
+        let spans =
+            [(7, 7, 0), (-1, 0xFFFE, 2), (-1, 0xFFFF, 4), (1, 1 << 32, 4), (0, 1 << 32, 8), (i64::MIN, i64::MAX, 8)];
+        for (least, most, width) in spans {
+            let numbers = Numbers::new([most, least].into_iter());
+            assert_eq!((numbers.get(0), numbers.get(1), numbers.memory()), (most, least, 2 * width));
+        }
+    }
+}
