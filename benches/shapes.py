@@ -76,6 +76,11 @@ def sparse_fields(count: int) -> Command:
     return ["ingest", write("in.jsonl", ({f"field{id % 900}": id} for id in range(count))), TABLE, *MEMORY]
 
 
+def sparse_upserts(count: int) -> Command:
+    records: Iterable[Record] = ({"id": id, f"field{id % 900}": id} for id in range(count))
+    return ["ingest", write("in.jsonl", records), TABLE, "--key", "id", *MEMORY]
+
+
 def dead_letters(count: int) -> Command:
     run([ALLUVIUM, "ingest", write("first.jsonl", [{"id": 0}]), TABLE])
     records = write("in.jsonl", ({"id": id, "new": id} for id in range(1, count)))
@@ -90,6 +95,7 @@ CASES: list[tuple[str, Case, int]] = [
     ("files in a table, optimized", many_files, 150_000),
     ("files in a table, for status", many_files_status, 150_000),
     ("records with one of 900 fields", sparse_fields, 500_000),
+    ("such records with --key", sparse_upserts, 100_000),
     ("dead letters, redriven", dead_letters, 1_000_000),
 ]
 

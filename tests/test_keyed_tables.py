@@ -202,3 +202,14 @@ def test_the_last_record_of_one_queue_message_wins(alluvium, queue, table):
     queue.send([lines({"id": 1, "v": v} for v in range(1500)).decode()])
     alluvium.ingest(queue, table, *KEYED, "--drain")
     assert pairs(table) == [(1, 1499)]
+
+
+def test_a_flush_of_sparse_records_is_cut_to_what_their_nulls_leave_room_for(alluvium, table):
+    given = [{"id": id % 3000, f"field{id % 900}": id} for id in range(4000)]
+    report = alluvium.land(given, table, "--key", "id", "--memory", "128MiB")
+    # As columns they take 27 MiB, and as text 0.1 MiB.
+    assert report["commits"] > 4
+    found = [
+        {name: value for name, value in row.items() if name[0] != "_" and value is not None} for row in rows(table)
+    ]
+    assert found == sorted(given[1000:], key=lambda record: record["id"])

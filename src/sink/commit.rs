@@ -3,13 +3,14 @@
 use anyhow::Result;
 
 use super::flush::Tally;
-use super::index::{Allowance, KeyIndex};
+use super::index::KeyIndex;
 use super::positions::PositionCheck;
-use super::stage::{Merged, Staged};
+use super::stage::{Allowances, Merged, Staged};
 use super::writer::{Role, Shared, TableWriter};
 use crate::delta::{CommitOutcome, FileWriter, Files, IdsToCheck, Proposal, Split, Stale};
 use crate::format::{Folded, OnBadRecord};
 use crate::model::{Head, KeyState, MessageId, Positions, Progress};
+use crate::runtime::Allowance;
 
 /// What a commit records besides its rows.
 pub enum Record<'a> {
@@ -84,7 +85,7 @@ impl TableWriter {
             shared.letters.lock().await.publish(&self.table).await?;
             // The flush can no longer be cut, and its values have been found to fit.
             let (earlier, events) = (staged.tally, { merged }.events);
-            staged = self.stage(events, shared, &Allowance::unlimited()).await?;
+            staged = self.stage(events, shared, &Allowances::new(Allowance::unlimited)).await?;
             staged.tally.counts.duplicates += earlier.counts.duplicates;
             // What is done about bad records is decided for the flush as a whole.
             let is_judged = self.options.max_bad_share.is_some() && staged.tally.bad_records() > earlier.bad_records();

@@ -8,9 +8,9 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::commit::Record;
 use super::flush::{Flush, Share, Tally};
-use super::index::{Allowance, Overdrawn};
+
 use super::positions::{PositionCheck, receipts_of};
-use super::stage::Staged;
+use super::stage::{Allowances, Staged};
 use super::tables::{PARALLEL_TABLES, Tables};
 use super::writer::{Role, Shared};
 use crate::delta::{IdsToCheck, Stale};
@@ -18,6 +18,7 @@ use crate::format::OnBadRecord;
 use crate::lookup::Documents;
 use crate::meter::{Counts, Meter};
 use crate::model::{DeadLetter, MessageId, Progress};
+use crate::runtime::{Allowance, Overdrawn};
 
 /// The circumstances of a flush.
 pub struct Landing<'a> {
@@ -52,7 +53,7 @@ pub enum Redo {
     Restart,
     /// The table has the messages with these ids, which are sorted.
     Exclude(Vec<MessageId>),
-    /// The stored values that its changes need fit in memory only for this many parts.
+    /// Its rows fit in memory only for this many parts.
     Cut(usize),
     /// It must end after this many parts, before a bad record.
     Halt(usize, Box<DeadLetter>),
@@ -98,12 +99,8 @@ impl Tables {
         };
         let root_ids = root_events.filter(|_| root.role == Role::Root).map(|events| receipts_of(events).messages);
 
-        // A short change may need a long stored value.
-        let allowance = &if landing.parts > 1 {
-            Allowance::new(&budgets.flushes, budgets.flush_bytes() / 6)
-        } else {
-            Allowance::unlimited()
-        };
+        let limit = if landing.parts > 1 { budgets.flush_bytes() / 6 } else { usize::MAX };
+        let allowance = &Allowances::new(|| Allowance::new(&budgets.flushes, limit));
         let mut events: BTreeMap<_, _> = shares.into_iter().map(|(folder, share)| (folder, share.events)).collect();
         let (mut writers, events): (Vec<_>, Vec<_>) =
             routed.iter_mut().filter_map(|(folder, writer)| Some((writer, events.remove(folder)?))).unzip();
@@ -120,8 +117,8 @@ impl Tables {
             };
             anyhow::Ok((routed, root))
         };
-        let (staged, fitting) =
-            (staging.await, ((landing.parts as f64 * 0.8 / allowance.share_needed()) as usize).max(1));
+        let (staged, share) = (staging.await, allowance.nulls.share_needed().max(allowance.stored.share_needed()));
+        let fitting = ((landing.parts as f64 * 0.8 / share) as usize).max(1);
         let (staged, root_staged) = match staged {
             Err(error) if error.is::<Overdrawn>() => {
                 return Ok(Outcome::Redo(Redo::Cut(fitting.min(landing.parts - 1))));

@@ -8,7 +8,7 @@ use foldhash::HashSet;
 use serde_json::Value;
 
 use super::flush::{Appended, Tally};
-use super::index::{Allowance, DeletionVectors};
+use super::index::DeletionVectors;
 use super::positions::receipts_of;
 use super::writer::{Role, Shared, TableWriter};
 use crate::delta::{Definition, FileWriter, IdsToCheck};
@@ -17,7 +17,20 @@ use crate::lookup::Documents;
 use crate::merge::{Known, Lookup};
 use crate::meter::Counts;
 use crate::model::{KeyHash, RowAddress};
+use crate::runtime::Allowance;
 use crate::schema::RESCUED;
+
+/// Short messages may need much memory: for the nulls of a wide table, and for long stored values.
+pub struct Allowances {
+    pub nulls: Arc<Allowance>,
+    pub stored: Arc<Allowance>,
+}
+
+impl Allowances {
+    pub fn new(each: impl Fn() -> Arc<Allowance>) -> Self {
+        Self { nulls: each(), stored: each() }
+    }
+}
 
 pub struct Staged {
     pub tally: Tally,
@@ -51,20 +64,16 @@ impl TableWriter {
         Some(Staged { tally, definition, files: Some(files), merged: None })
     }
 
-    pub async fn stage(
-        &mut self,
-        mut events: Events,
-        shared: &Shared<'_>,
-        allowance: &Arc<Allowance>,
-    ) -> Result<Staged> {
+    pub async fn stage(&mut self, mut events: Events, shared: &Shared<'_>, allowances: &Allowances) -> Result<Staged> {
         let offered = events.len();
         if self.role == Role::Routed {
             self.remove_landed(&mut events).await?;
         }
         let (world, destination) = (self.table.store().world.clone(), self.destination(self.table.definition())?);
-        let mut decoder =
-            ChangeDecoder::new(events.clone(), destination, &world).await.with_context(|| self.refusal())?;
-        let mut known = Arc::new(self.read_for(&decoder, shared, allowance).await?);
+        let mut decoder = ChangeDecoder::new(events.clone(), destination, &allowances.nulls, &world)
+            .await
+            .with_context(|| self.refusal())?;
+        let mut known = Arc::new(self.read_for(&decoder, shared, &allowances.stored).await?);
         let mut folded = loop {
             match (decoder.fold(&known).await.with_context(|| self.refusal())?, shared.documents) {
                 (Outcome::Folded(folded), _) => break *folded,

@@ -21,7 +21,7 @@ use super::{Action, Destination, Events, mongo};
 use crate::format::{Certainty, Retry};
 use crate::merge::{Change, ChangeBatch, Dialect, Op, TypedRow, Wanted};
 use crate::model::{Column, KeyHash, Order, Rank, Style, Type, fold_name, fold_names};
-use crate::runtime::World;
+use crate::runtime::{Allowance, World};
 use crate::schema::{RESCUED, SOURCE, Target};
 
 pub struct ChangeDecoder {
@@ -45,14 +45,16 @@ pub struct ReadEvents {
     pub arrays: Vec<Column>,
     /// A row that the fold made has not fitted, so each is tried as it is made.
     pub is_strict: bool,
+    nulls: Arc<Allowance>,
 }
 
 /// One chunk's actions and keys.
 type Part = (Vec<Action>, Keys, Seen);
 
 impl ChangeDecoder {
-    pub async fn new(events: Events, table: Destination, world: &World) -> Result<Self> {
+    pub async fn new(events: Events, table: Destination, nulls: &Arc<Allowance>, world: &World) -> Result<Self> {
         let (events, table) = world.compute(move || with_key(events, table)).await?;
+        nulls.expect_rows(events.len());
         let (parts, seen) = read_all(&events, &table, world).await?;
         let (shared, destination) = (events.clone(), table.clone());
         let choose_columns = move || {
@@ -65,25 +67,23 @@ impl ChangeDecoder {
             Ok((target, of_key, parts))
         };
         let (target, of_key, parts) = world.compute(choose_columns).await?;
-        let hash =
-            |((mut actions, keys, _), events): (Part, &Arc<Vec<_>>)| {
-                let (events, of_key, options) = (events.clone(), of_key.clone(), table.options.clone());
-                world.compute(move || {
-                    let hashes =
-                        match &of_key {
-                            Some(target) => Decoding { options: &options, target, certainty: Certainty::Inferred }
-                                .hashes(&events, &keys, &mut actions)?,
-                            None => vec![None; events.len()],
-                        };
-                    let unkeyed = events
-                        .iter()
-                        .zip(&hashes)
-                        .zip(&mut actions)
-                        .filter(|((event, hash), _)| event.is_implied && hash.is_none());
-                    unkeyed.for_each(|(_, action)| *action = Action::Skip);
-                    Ok((actions, hashes))
-                })
-            };
+        let hash = |((mut actions, keys, _), events): (Part, &Arc<Vec<_>>)| {
+            let (events, of_key, options) = (events.clone(), of_key.clone(), table.options.clone());
+            world.compute(move || {
+                let hashes = match &of_key {
+                    Some(target) => Decoding { options: &options, target, certainty: Certainty::Inferred, nulls: None }
+                        .hashes(&events, &keys, &mut actions)?,
+                    None => vec![None; events.len()],
+                };
+                let unkeyed = events
+                    .iter()
+                    .zip(&hashes)
+                    .zip(&mut actions)
+                    .filter(|((event, hash), _)| event.is_implied && hash.is_none());
+                unkeyed.for_each(|(_, action)| *action = Action::Skip);
+                Ok((actions, hashes))
+            })
+        };
         let (mut actions, mut hashes) = (Chunks::default(), Vec::with_capacity(events.len()));
         for (own, keys) in try_join_all(parts.into_iter().zip(&events.0).map(hash)).await? {
             actions.push_chunk(own);
@@ -96,6 +96,7 @@ impl ChangeDecoder {
             target: target.clone(),
             arrays: Vec::new(),
             is_strict: false,
+            nulls: nulls.clone(),
         });
         let shared = read.clone();
         let batch = Arc::new(world.compute(move || Ok(shared.batch(hashes))).await?);
@@ -238,7 +239,7 @@ async fn read_all(events: &Events, table: &Arc<Destination>, world: &World) -> R
 
 impl ReadEvents {
     pub fn decoding(&self, certainty: Certainty) -> Decoding<'_> {
-        Decoding { options: &self.table.options, target: &self.target, certainty }
+        Decoding { options: &self.table.options, target: &self.target, certainty, nulls: Some(&self.nulls) }
     }
 
     fn inferred(&self, made: &[(usize, Bytes)]) -> Target {

@@ -39,7 +39,8 @@ impl ReadEvents {
         let event = &self.events[index];
         let Some(text) = event.shaped(text, stored, &self.table.options)? else { return Ok(None) };
         if self.is_strict
-            && let Ok(Ok((rows, _))) = self.decoding(Certainty::Tentative).rows(&[(event, &text[..])])
+            && let Ok(Ok((rows, _))) =
+                (Decoding { nulls: None, ..self.decoding(Certainty::Tentative) }).rows(&[(event, &text[..])])
         {
             rows.into_iter().try_for_each(|row| row.map(drop))?;
         }
@@ -99,7 +100,7 @@ impl Dialect for ReadEvents {
             target.infer(texts.iter().map(|text| &text[..]));
             // It fails only if the column is there.
             let _ = target.add_rescue_column();
-            let decoding = Decoding { target: &target, ..self.decoding(Certainty::Inferred) };
+            let decoding = Decoding { target: &target, nulls: None, ..self.decoding(Certainty::Inferred) };
             let (rows, _) = decoding.rows(&texts.each_ref().map(|text| (event, &text[..]))).ok()?.ok()?;
             let [Ok(before), Ok(row)] = &rows[..] else { return None };
             Some(before.to_batch(is_sent).ok()? == row.to_batch(is_sent).ok()?)

@@ -12,6 +12,7 @@ use crate::format::rows::{Certainty, Extras, Refusal, Rows};
 use crate::format::{BATCH_CELLS, Options, Retry};
 use crate::merge::{Op, TypedRow};
 use crate::model::{Column, KeyHash, Type, fold_name};
+use crate::runtime::Allowance;
 use crate::schema::Target;
 
 /// An item for each that was given, and the fields that were left out.
@@ -22,6 +23,8 @@ pub struct Decoding<'a> {
     pub options: &'a Options,
     pub target: &'a Target,
     pub certainty: Certainty,
+    /// For what rows that are kept take beyond the size of their text.
+    pub nulls: Option<&'a Allowance>,
 }
 
 impl ChangeEvent {
@@ -49,11 +52,14 @@ impl Decoding<'_> {
     /// Each text as a row, or the words for its dead letter.
     pub fn rows(self, mut texts: &[(&ChangeEvent, impl AsRef<[u8]>)]) -> Result<Decoded<Result<TypedRow, String>>> {
         let (mut decoded, mut ignored) = (Vec::with_capacity(texts.len()), BTreeSet::new());
+        let leaves = self.target.columns.iter().map(Column::leaves).sum::<usize>().max(1);
         while !texts.is_empty() {
-            let capacity = texts.len().min(BATCH_CELLS / self.target.columns.len().max(1));
+            let capacity = texts.len().min(BATCH_CELLS / 2 / leaves + 1);
             let (mut rows, mut refusals, mut cells) =
                 (Rows::new(self.target, self.certainty, capacity), Vec::with_capacity(capacity), 0);
+            let mut bytes = 0;
             while cells < BATCH_CELLS
+                && refusals.len() < capacity
                 && let Some((event, text)) = texts.split_off_first()
             {
                 let (text, extras) = (text.as_ref(), event.extras(self.options, rows.takes_extras()));
@@ -63,9 +69,12 @@ impl Decoding<'_> {
                     Err(Refusal::NeedsInference) => return Ok(Err(Retry::Infer)),
                     Err(Refusal::NeedsRescueColumn) => return Ok(Err(Retry::AddRescueColumn)),
                 });
-                cells += text.len() / 8 + rows.take_cells();
+                (cells, bytes) = (cells + text.len() / 8 + rows.take_cells(), bytes + text.len());
             }
             let (batch, _, fields) = rows.finish()?;
+            if let Some(nulls) = self.nulls {
+                nulls.take(refusals.len(), batch.get_array_memory_size().saturating_sub(bytes))?;
+            }
             let mut rows = TypedRow::all(batch);
             decoded.extend(refusals.into_iter().filter_map(|why| why.map(Err).or_else(|| rows.next().map(Ok))));
             ignored.extend(fields);

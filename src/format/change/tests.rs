@@ -61,8 +61,14 @@ async fn folded(events: &str) -> String {
         shares_options: false,
         latest_arrival: None,
     };
-    let mut decoder =
-        ChangeDecoder::new(events.into_iter().collect(), table, &World::simulated(0, None)).await.unwrap();
+    let mut decoder = ChangeDecoder::new(
+        events.into_iter().collect(),
+        table,
+        &crate::runtime::Allowance::unlimited(),
+        &World::simulated(0, None),
+    )
+    .await
+    .unwrap();
     let known =
         Arc::new(Known { key_states: vec![KeyState::default(); decoder.batch().keys.len()], ..Known::default() });
     let Outcome::Folded(folded) = decoder.fold(&known).await.unwrap() else { panic!("it asks for a document") };

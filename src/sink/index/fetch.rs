@@ -1,10 +1,10 @@
 //! Reads a few columns of a few rows, for changes that lack them. Only their pages are fetched.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use arrow_array::RecordBatch;
+
 use foldhash::HashMap;
 use futures::{StreamExt, TryStreamExt, stream};
 use parquet::arrow::arrow_reader::RowSelection;
@@ -17,66 +17,13 @@ use crate::delta::read::{Projection, batch_rows};
 use crate::json;
 use crate::merge::{Row, TypedRow};
 use crate::model::{Column, RowAddress};
-use crate::runtime::{Budget, Permit};
+use crate::runtime::Allowance;
 
 const PARALLEL_FILES: usize = 4;
 /// Ends the name of a file of rows that were deleted before they were written.
 pub const UNWRITTEN: &str = ".jsonl";
 /// Few, since the rows that are wanted may be far wider than their file's average.
 const BATCH_ROWS: usize = 32;
-
-/// The memory for the stored values of one flush, which all of its tables share.
-pub struct Allowance {
-    limit: usize,
-    spent: Mutex<Spent>,
-}
-
-struct Spent {
-    permit: Permit,
-    rows_wanted: usize,
-    rows_read: usize,
-}
-
-/// The values do not fit in the allowance.
-#[derive(Debug)]
-pub struct Overdrawn;
-
-impl std::fmt::Display for Overdrawn {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("the stored values that the changes need do not fit in memory")
-    }
-}
-
-impl std::error::Error for Overdrawn {}
-
-impl Allowance {
-    pub fn new(budget: &Budget, limit: usize) -> Arc<Self> {
-        Arc::new(Self { limit, spent: Mutex::new(Spent { permit: budget.permit(0), rows_wanted: 0, rows_read: 0 }) })
-    }
-
-    pub fn unlimited() -> Arc<Self> {
-        Self::new(&Budget::new(usize::MAX), usize::MAX)
-    }
-
-    fn spent(&self) -> MutexGuard<'_, Spent> {
-        self.spent.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// How much of it all the wanted rows would take, going by those that were read.
-    pub fn share_needed(&self) -> f64 {
-        let spent = self.spent();
-        spent.permit.bytes() as f64 / spent.rows_read.max(1) as f64 * spent.rows_wanted as f64
-            / self.limit.max(1) as f64
-    }
-
-    fn take(&self, rows: RecordBatch) -> Result<Vec<Row>> {
-        let mut spent = self.spent();
-        let bytes = spent.permit.bytes() + rows.get_array_memory_size();
-        spent.permit.resize(bytes);
-        spent.rows_read += rows.num_rows();
-        if bytes > self.limit { Err(Overdrawn.into()) } else { Ok(TypedRow::all(rows).map(Row::Typed).collect()) }
-    }
-}
 
 impl KeyIndex {
     /// A deleted row whose file has been vacuumed is left out.
@@ -94,7 +41,7 @@ impl KeyIndex {
         for rows in files.values_mut() {
             rows.sort_unstable();
             rows.dedup();
-            allowance.spent().rows_wanted += rows.len();
+            allowance.expect_rows(rows.len());
         }
         let fetch = |(file, rows): (u32, Vec<u32>)| async move {
             let found = self.rows_of(file, &rows, projection, allowance).await?;
@@ -134,9 +81,12 @@ impl KeyIndex {
             let mut found = Vec::new();
             while let Some(reader) = groups.next_row_group().await? {
                 let (projection, file, allowance) = (projection.clone(), file.clone(), allowance.clone());
-                let decode = move || {
-                    reader.map(|stored| allowance.take(projection.conform(stored?, &file)?)).collect::<Result<Vec<_>>>()
+                let take = move |stored: Result<_, _>| {
+                    let rows = projection.conform(stored?, &file)?;
+                    allowance.take(rows.num_rows(), rows.get_array_memory_size())?;
+                    Ok(TypedRow::all(rows).map(Row::Typed).collect::<Vec<_>>())
                 };
+                let decode = move || reader.map(take).collect::<Result<Vec<_>>>();
                 found.extend(self.store.world.compute(decode).await?.concat());
             }
             anyhow::Ok(found)

@@ -18,7 +18,6 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use foldhash::HashMap;
 
-pub use self::fetch::{Allowance, Overdrawn};
 use self::markers::Markers;
 use self::runs::Index;
 use super::budgets::Budgets;
