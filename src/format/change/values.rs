@@ -16,10 +16,13 @@ use crate::model::{Column, Type, fold_name};
 /// What is known of one table's fields apart from schema blocks.
 pub struct FieldConverters<'a> {
     types: Types<'a>,
-    /// For rows and for message keys: the fields that the last one had, and the shapes that it came with.
-    last: [(Names<Field>, [Option<Arc<Shape>>; 2]); 2],
+    /// For rows, and for message keys.
+    last: [Last; 2],
     pub seen: Seen,
 }
+
+/// The fields that the last object had, and the shapes that it came with.
+type Last = (Names<Field>, [Option<Arc<Shape>>; 2]);
 
 struct Types<'a> {
     /// The table's columns, and the user's.

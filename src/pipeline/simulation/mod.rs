@@ -124,6 +124,11 @@ fn every_message_lands_exactly_once_whatever_fails() {
 }
 
 #[test]
+fn letters_that_another_writer_published_during_a_lost_reply_are_not_published_again() {
+    run(6388, appends::simulate);
+}
+
+#[test]
 fn a_mirror_ends_equal_to_its_database_whatever_fails() {
     seeds().for_each(|seed| drop(run(seed, upserts::simulate)));
 }

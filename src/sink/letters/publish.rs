@@ -30,6 +30,10 @@ impl DeadLetters {
                 let definition = self.definition().await?;
                 let mut bookmark = std::mem::take(&mut self.bookmark);
                 let table = self.table().await?;
+                // Learning the fate of the last commit may have shown that another writer has gone further.
+                if self::version(table.positions(), &id) >= Some(version) {
+                    continue;
+                }
                 let mut proposal = table.propose(definition, "dead-letters");
                 proposal.adds = note.add;
                 if let Some(consumed) = note.consumed.filter(|_| table.version().is_some()) {
