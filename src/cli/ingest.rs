@@ -11,6 +11,7 @@ use super::signals::stop_on_signal;
 use super::{exit_on, metrics, print, progress};
 use crate::meter::Summary;
 use crate::pipeline::{Config, Intent, Pipeline};
+use crate::runtime::allocator;
 use crate::sink::Tables;
 
 impl Ingest {
@@ -26,6 +27,8 @@ impl Ingest {
     }
 
     pub async fn open(&self, mut config: Config, session: &Session, stop: CancellationToken) -> Result<Pipeline> {
+        // Before the source takes its share out.
+        allocator::bound(config.memory.0);
         let source = self.stream.open(&self.source, &self.table, &mut config, session).await?;
         let tables = session.open(&self.table, &self.pipeline, &config).await?;
         self.stream.check_beginning(&self.source, &tables).await?;
