@@ -9,6 +9,7 @@ import endurance
 import formats
 import measure
 import mirror
+import retype
 import shapes
 import shards
 import topic
@@ -29,6 +30,7 @@ BENCHMARKS = {
     "snapshot": mirror.snapshot,
     "hot-keys": mirror.hot_keys,
     "many-tables": mirror.many_tables,
+    "retype": retype.speed,
     "backlog": backlog.speed,
     "warm": warm.cost,
     "cold": cold.start,

@@ -105,7 +105,9 @@ def test_bash_completes_commands_and_options(alluvium):
         assert subprocess.check_output([*command, *typed], text=True).strip() == completed
 
 
-@pytest.mark.parametrize("command", ["ingest", "run", "show", "redrive", "status", "optimize", "vacuum", "plan"])
+@pytest.mark.parametrize(
+    "command", ["ingest", "run", "show", "redrive", "rewrite", "status", "optimize", "vacuum", "plan"]
+)
 def test_each_example_in_the_help_is_a_command_that_is_understood(alluvium, command):
     examples = re.findall(r"alluvium (.+)", alluvium.run(command, "--help").stdout.partition("\nExample")[2])
     assert examples

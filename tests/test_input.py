@@ -65,7 +65,7 @@ BAD = {
     '{"id": 7, "a": "cut': "ends before it is complete",
     '{"id": 7,}': "expected a field name",
     '{"id": 7}}': "more text after",
-    '{"id": 7, "a": NaN}': "expected a value",
+    '{"id": 7, "a": Nope}': "expected a value",
     "[1, 2]": "not a JSON object",
     "a stray line": "not a JSON object",
     '{"a":' * 129 + "1" + "}" * 129: "deeper than 128",
@@ -140,7 +140,9 @@ def test_empty_input_makes_no_table(alluvium, table):
 
 def test_sparse_lists_cannot_fill_the_memory(alluvium, table):
     wide = {"id": 0, "l": [{f"k{n}": 1 for n in range(500)}]}
-    report = alluvium.land([wide, *numbered(1, 60, l=[{}] * 100), {"id": 99, "l": [{}] * 300_000}], table)
+    report = alluvium.land(
+        [wide, *numbered(1, 60, l=[{}] * 100), {"id": 99, "l": [{}] * 300_000}], table, "--schema-changes", "add"
+    )
     assert report["rows"] == 60
     assert "with their nulls" in report["log"]
 

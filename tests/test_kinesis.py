@@ -53,6 +53,13 @@ def stream(kinesis):
     return Stream(kinesis.upstream)
 
 
+def test_a_dry_run_reads_past_an_empty_parent_shard(alluvium, table, stream):
+    stream.split(0)
+    stream.put(numbered(0, 4))
+    assert "4 rows would land" in alluvium.run("ingest", stream, table, "--dry-run").stdout
+    assert not table.exists()
+
+
 def refusal(code):
     return 400, json.dumps({"__type": code, "message": "injected"}).encode()
 

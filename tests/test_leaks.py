@@ -202,7 +202,7 @@ def test_a_redrive_with_the_right_envelope_lands_the_rest(alluvium, table):
 def test_only_the_named_paths_leave_a_good_record(alluvium, table):
     kept = {"id": 1, "key": "k", "value": '{"card": 1}', "user": {"card": 2}, "text": 'say "card": no', "plain": "hi"}
     given = kept | {"prefs": f'[{{"b":  1.50, "card": "{SECRET}", "c": "\\u00e9"}}]'}
-    assert_nowhere(table, alluvium.land([given], table, "--drop", "card,prefs.card,plain.card"))
+    assert_nowhere(table, alluvium.land([given], table, "--drop", "card,prefs.card,plain.card", "--reconfigure"))
     assert rows(table) == [kept | {"prefs": '[{"b":  1.50, "c": "\\u00e9"}]'}]
 
 
@@ -223,7 +223,7 @@ def test_a_changes_letter_lacks_the_statement_and_the_default(alluvium, table):
     events = [change("c", {"id": 1, "prefs": ""}, 1), partial, odd, change("c", {"id": 4, "prefs": CARD[:-1]}, 4)]
     assert_nowhere(table, feed(alluvium, table, lines(events), *MIRROR, "--drop", "card,prefs.card"))
     assert [bool(letter["bytes"]) for letter in letters(table)] == [True, True, False]
-    alluvium.land([change("c", {"id": 2, "t": "long"}, 1)], table, *MIRROR)
+    alluvium.land([change("c", {"id": 2, "t": "long"}, 1)], table, *MIRROR, "--drop", "card,prefs.card")
     alluvium.run("redrive", table)
     assert [(row["id"], row["prefs"], row["t"]) for row in rows(table)] == [(1, "", None), (2, '{"id": 1}', "long")]
 
@@ -294,7 +294,7 @@ def test_a_withheld_letter_stays_until_it_is_mended(alluvium, table, redrive):
     keyed = redrive if "--key" in redrive else []
     messages = [line({"id": 1}, {"id": 1}), {"key": '{"id": 1}', "value": CARD[:-1]}]
     alluvium.land(messages, table, "--envelope", "keyed", *DROP, *keyed)
-    alluvium.run("redrive", table, *redrive, code=1)
+    alluvium.run("redrive", table, *redrive, code=2 if "raw" in redrive else 1)
     [letter] = letters(table)
     assert_withheld(letter)
     assert (ids(table), letter["size"]) == ([1], len(CARD) - 1)

@@ -36,7 +36,7 @@ def test_defaults_hold_unless_a_pipeline_says_otherwise(alluvium, write, tmp_pat
     assert [[len(commit) for commit in commits(tmp_path / name)] for name in ("good", "other")] == [[2] * 3, [3] * 2]
     assert rows(tmp_path / "good") == numbered(0, 6)
     assert set(rows(tmp_path / "other")[0]) == {"id", "pair", "copy", "_source"}
-    assert alluvium.ingest("in.jsonl", "good", "--name", "good")["messages"] == 0
+    assert alluvium.ingest("in.jsonl", "good", "--name", "good", "--drop", "secret")["messages"] == 0
 
 
 def test_tables_are_chosen_by_pattern_and_have_settings_of_their_own(alluvium, write, tmp_path):

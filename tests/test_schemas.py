@@ -10,7 +10,8 @@ from support.program import numbered
 from support.readers import actions, delta, ids, letters, query, rows, scan, types
 
 
-def test_inference_reads_the_whole_first_batch(alluvium, table):
+@pytest.mark.parametrize("changes", ["add", "follow"])
+def test_inference_reads_the_whole_first_batch(alluvium, table, changes):
     first = {
         "n": 1,
         "real": 1,
@@ -30,21 +31,21 @@ def test_inference_reads_the_whole_first_batch(alluvium, table):
         "s": {"b": "y"},
     }
     filler = [first | {"pad": "x" * 400}] * 25_000
-    assert alluvium.land([*filler, last], table)["commits"] == 1
+    assert alluvium.land([*filler, last], table, "--schema-changes", changes)["commits"] == 1
     assert types(table) == {
         "n": "long",
         "real": "double",
         "at": "timestamp",
         "mixed": "string",
         "late": ["boolean"],
-        "shape": "string",
+        "shape": "string" if changes == "add" else {"a": "long"},
         "s": {"a": "long", "b": "string"},
         "pad": "string",
-    }
+    } | ({} if changes == "add" else {"_rescued_data": "string"})
     found = query(table, "select real, mixed, shape, count(*) as n from t group by 1, 2, 3 order by 1").to_pylist()
     assert found == [
-        {"real": 0.5, "mixed": "x", "shape": "[1]", "n": 1},
-        {"real": 1.0, "mixed": "1", "shape": '{"a":1}', "n": 25_000},
+        {"real": 0.5, "mixed": "x", "shape": "[1]" if changes == "add" else None, "n": 1},
+        {"real": 1.0, "mixed": "1", "shape": '{"a":1}' if changes == "add" else {"a": 1}, "n": 25_000},
     ]
 
 
@@ -64,7 +65,7 @@ def test_integers_and_decimals_keep_every_digit(alluvium, table):
 def test_add_grows_the_table_and_rescues_what_does_not_fit(alluvium, table):
     alluvium.land([{"id": 1, "n": 1, "d": 0.5, "items": [{"qty": 1}]}], table)
     changed = {"id": "2", "n": 1.5, "d": 2**53 + 1, "items": [{"qty": 2.0}, {"qty": "n/a", "sku": "x"}], "new": True}
-    assert alluvium.land([changed], table)["rescued"] == 1
+    assert alluvium.land([changed], table, "--schema-changes", "add")["rescued"] == 1
     old, new = rows(table)
     assert old == {"id": 1, "n": 1, "d": 0.5, "items": [{"qty": 1, "sku": None}], "new": None, "_rescued_data": None}
     assert json.loads(new.pop("_rescued_data")) == {"n": 1.5, "d": 2**53 + 1, "items[1].qty": "n/a"}
@@ -85,7 +86,7 @@ def test_fields_past_a_thousand_columns_are_rescued(alluvium, table):
 
 
 def test_two_fields_that_mean_one_column_are_both_kept(alluvium, table):
-    alluvium.land(['{"id":1,"a b":1,"A_B":2}', '{"id":2,"a_b":3,"a_b":4}'], table)
+    alluvium.land(['{"id":1,"a b":1,"A_B":2}', '{"id":2,"a_b":3,"a_b":4}'], table, "--schema-changes", "add")
     assert rows(table) == [
         {"id": 1, "a_b": 1, "_rescued_data": '{"A_B":2}'},
         {"id": 2, "a_b": 4, "_rescued_data": None},

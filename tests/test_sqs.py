@@ -201,7 +201,7 @@ def test_envelopes_are_opened(alluvium, queue, table, envelope, body):
     alluvium.ingest(queue, table, "--drain", "--envelope", envelope)
     assert ids(table) == [0, 1]
     assert "--envelope" in letters(table)[0]["error"]
-    alluvium.run("redrive", table)
+    alluvium.run("redrive", table, "--envelope", "none")
     assert (ids(table), letters(table)) == ([0, 1, 2], [])
 
 

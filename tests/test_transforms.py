@@ -52,7 +52,7 @@ def test_where_sees_the_original_and_what_it_skips_is_done_with(alluvium, table,
     options = ["--where", "kind == 'a'", *transforms("kind: 'b'")]
     report = alluvium.land([*records, "broken"], table, *options)
     assert (ids(table), report["messages"], report["dead_letters"]) == ([0, 3], 6, 1)
-    assert alluvium.ingest(next(tmp_path.glob("input-*")), table)["messages"] == 0
+    assert alluvium.ingest(next(tmp_path.glob("input-*")), table, *options)["messages"] == 0
 
 
 def test_a_run_that_matches_nothing_is_no_failure(alluvium, table):

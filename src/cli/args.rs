@@ -3,16 +3,16 @@
 use std::path::PathBuf;
 
 use clap::builder::{BoolishValueParser, OsStringValueParser, TypedValueParser};
-use clap::parser::ValueSource;
-use clap::{Arg, ArgAction, ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use super::logging::LogFormat;
 use super::options::{PipelineOptions, UpkeepOptions};
-use super::report::quoted;
+
 use super::source::{Address, SourceOptions};
-use super::{exit_for, plan, run, status, upkeep, values};
+use super::{exit_for, exit_on, plan, rewrite, run, status, upkeep, values};
 use crate::delta::Location;
-use crate::model::Timestamp;
+use crate::model::{Timestamp, is_near_miss};
 
 /// Lands streams in Delta Lake tables: exactly once, with no cluster.
 #[derive(Parser)]
@@ -32,7 +32,7 @@ pub enum Command {
     #[command(after_help = INGEST_EXAMPLES)]
     Ingest(Box<Ingest>),
     /// Run many pipelines from one file
-    #[command(after_help = "Examples:\n  alluvium run pipelines.toml --check\n  alluvium run pipelines.toml")]
+    #[command(after_help = "Examples:\n  alluvium run pipelines.toml --dry-run\n  alluvium run pipelines.toml")]
     Run(run::Arguments),
     /// Print a table's rows
     #[command(after_help = "Examples:\n  alluvium show lake/orders\n  alluvium show lake/orders/_dead_letters --json")]
@@ -40,6 +40,9 @@ pub enum Command {
     /// Land a table's dead letters, once their cause is fixed
     #[command(after_help = REDRIVE_EXAMPLES)]
     Redrive(Box<Redrive>),
+    /// Rename, retype or drop columns, or partition anew, beside running writers
+    #[command(after_help = REWRITE_EXAMPLES)]
+    Rewrite(Box<rewrite::Arguments>),
     /// Describe a table's health, and say what to do about it
     #[command(
         after_help = "Examples:\n  alluvium status lake/orders\n  alluvium status s3://lake/orders --max-age 15m\n  alluvium status s3://lake/orders --ddl athena"
@@ -47,7 +50,7 @@ pub enum Command {
     Status(status::Arguments),
     /// Pack a table's small files, and rewrite its heavily masked ones
     #[command(
-        after_help = "Examples:\n  alluvium optimize lake/orders\n  alluvium optimize 'lake/{db}/{table}' --purge"
+        after_help = "Examples:\n  alluvium optimize lake/orders\n  alluvium optimize 'lake/{db}/{schema}/{table}' --purge"
     )]
     Optimize(upkeep::Optimize),
     /// Delete the files that a table no longer needs
@@ -68,14 +71,20 @@ const INGEST_EXAMPLES: &str = "Examples:
   alluvium ingest exports/ s3://lake/orders --partition-by 'day=date(placed_at)'
   alluvium ingest sqs://orders s3://lake/orders --envelope sns
   alluvium ingest kinesis://clicks s3://lake/clicks --from latest --metrics 127.0.0.1:9464
-  alluvium ingest 'kafka://broker:9092/^pg[.].*' 's3://lake/{db}/{table}' --cdc debezium
+  alluvium ingest 'kafka://broker:9092/^pg[.].*' 's3://lake/{db}/{schema}/{table}' --cdc debezium
   tail -F app.log | alluvium ingest - lake/logs --flush-interval 10s";
 
 const REDRIVE_EXAMPLES: &str = "Examples:
   alluvium redrive lake/orders --dry-run
-  alluvium redrive lake/orders --since 1day --schema-changes add
+  alluvium redrive lake/orders --since 1day --schema-changes follow
+  alluvium redrive pipelines.toml orders
   alluvium redrive lake/orders --until 2026-01-01 --discard";
 
+const REWRITE_EXAMPLES: &str = "Examples:
+  alluvium rewrite lake/orders --rename price=unit_price --dry-run
+  alluvium rewrite lake/orders --schema 'total decimal(12,2)' --drop card
+  alluvium rewrite lake/orders --partition-by 'day=date(placed_at)'
+  alluvium rewrite lake/orders";
 #[derive(Args)]
 pub struct Ingest {
     /// A file, a folder, - for standard input, a queue (sqs://NAME, its URL or its ARN),
@@ -90,6 +99,10 @@ pub struct Ingest {
     /// Test the settings, the source, the table and the permissions, and write no data
     #[arg(long)]
     pub check: bool,
+
+    /// Read a sample, and print what would land. Nothing is written or acknowledged
+    #[arg(long, conflicts_with = "check")]
+    pub dry_run: bool,
 
     /// Write the closing summary to this file as JSON
     #[arg(long, value_name = "FILE")]
@@ -107,10 +120,6 @@ pub struct Ingest {
 
     #[command(flatten)]
     pub upkeep: UpkeepOptions,
-
-    /// As they were written, for the redrive that a run suggests.
-    #[arg(skip)]
-    pub redrive_options: String,
 }
 
 #[derive(Args)]
@@ -129,8 +138,13 @@ pub struct Show {
 
 #[derive(Args)]
 pub struct Redrive {
-    /// The table that the dead letters were meant for, as `ingest` was given it
-    pub table: crate::sink::Address,
+    /// The table that the dead letters were meant for, as `ingest` was given it, or a file for `run`
+    #[arg(value_name = "TABLE|FILE.toml")]
+    pub table: String,
+
+    /// The file's pipeline whose letters to land
+    #[arg(value_name = "PIPELINE")]
+    pub in_file: Option<String>,
 
     /// Only letters from this time on: 2026-01-31T08:00:00Z, or 2h for two hours ago
     #[arg(long, value_name = "TIME", value_parser = values::time)]
@@ -178,47 +192,42 @@ pub fn command<T: CommandFactory>() -> clap::Command {
             option => option,
         }
     }
-    T::command().mut_args(with_variable).mut_subcommands(|command| command.mut_args(with_variable))
+    T::command().mut_args(with_variable).mut_subcommands(|command| {
+        // A pipeline's variables must not have a plain `rewrite` change its table.
+        let is_rewrite = command.get_name() == "rewrite";
+        command.mut_args(|it| {
+            if is_rewrite && rewrite::CHANGES.contains(&it.get_id().as_str()) { it } else { with_variable(it) }
+        })
+    })
+}
+
+/// A variable that is nearly one of the command's, and none of any command's.
+pub fn misspelt_variable(command: &clap::Command) -> Option<String> {
+    let longs =
+        |command: &clap::Command| Vec::from_iter(command.get_arguments().filter_map(Arg::get_long).map(variable));
+    let (own, all) = (longs(command), Cli::command());
+    let known: Vec<_> = all.get_subcommands().chain([&all]).flat_map(longs).collect();
+    let suffix =
+        |name: &str| Some(name.split_at_checked(9).filter(|it| it.0.eq_ignore_ascii_case("ALLUVIUM_"))?.1.to_owned());
+    std::env::vars_os().filter(|(_, value)| !value.is_empty()).find_map(|(name, _)| {
+        let name = name.into_string().ok().filter(|name| !known.contains(name))?;
+        let written = suffix(&name)?;
+        let is_meant = |meant: &&String| {
+            suffix(meant).is_some_and(|it| it.eq_ignore_ascii_case(&written) || is_near_miss(&written, &it))
+        };
+        Some(format!("no option has the variable {name:?}; did you mean {}?", own.iter().find(is_meant)?))
+    })
 }
 
 impl Cli {
     /// Exits with status 2 on wrong usage.
     pub fn from_process() -> Self {
-        let matches = command::<Self>().try_get_matches().unwrap_or_else(|error| exit_for(&error));
-        let mut cli = Self::from_arg_matches(&matches).unwrap_or_else(|error| exit_for(&error));
-        if let (Command::Ingest(ingest), Some((_, given))) = (&mut cli.command, matches.subcommand()) {
-            ingest.redrive_options = redrive_options(given);
-        }
-        cli
+        let mut command = command::<Self>();
+        let matches = command.try_get_matches_from_mut(std::env::args_os()).unwrap_or_else(|error| exit_for(&error));
+        // A file for `run` names its own variables.
+        let own =
+            matches.subcommand_name().filter(|name| *name != "run").and_then(|name| command.find_subcommand(name));
+        exit_on(own.and_then(misspelt_variable).as_deref());
+        Self::from_arg_matches(&matches).unwrap_or_else(|error| exit_for(&error))
     }
-}
-
-/// Those of `ingest`'s options that a redrive needs to make the same rows. URLs may hold passwords, and are left out.
-fn redrive_options(given: &ArgMatches) -> String {
-    const IDS: [&str; 14] = [
-        "name",
-        "format",
-        "envelope",
-        "schema",
-        "partition_by",
-        "transform",
-        "drop",
-        "metadata",
-        "cdc",
-        "key",
-        "decimals",
-        "deletion_vectors",
-        "delete_retention",
-        "dead_letters",
-    ];
-    let mut words = String::new();
-    for id in IDS.into_iter().filter(|id| given.value_source(id) != Some(ValueSource::DefaultValue)) {
-        for value in given.get_raw(id).into_iter().flatten() {
-            words += &match id {
-                "metadata" => if given.get_flag(id) { " --metadata" } else { "" }.to_owned(),
-                _ => format!(" --{} {}", id.replace('_', "-"), quoted(&value.to_string_lossy())),
-            };
-        }
-    }
-    words
 }

@@ -9,7 +9,8 @@ type Parse<T> = Result<T, String>;
 /// Parses `id long not null, total decimal(12,2), tags array<string>`.
 pub fn columns(text: &str) -> Parse<Vec<Column>> {
     let mut parser = Parser { rest: text, depth: 0 };
-    let columns = parser.columns()?;
+    let mut columns = parser.columns()?;
+    columns.iter_mut().for_each(|column| column.visit(&mut |column| column.notes_mut().is_fixed = true));
     parser.end().map(|()| columns)
 }
 

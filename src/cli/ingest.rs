@@ -5,14 +5,13 @@ use tokio_util::sync::CancellationToken;
 
 use super::args::Ingest;
 use super::logging::printable;
-use super::report::{Report, command_line, count, details};
+use super::report::{Report, command_line, count, details, quoted};
 use super::session::Session;
 use super::signals::stop_on_signal;
-use super::{exit_on, metrics, print, progress};
+use super::{exit_on, metrics, preview, print, progress};
 use crate::meter::Summary;
 use crate::pipeline::{Config, Intent, Pipeline};
 use crate::runtime::allocator;
-use crate::sink::Tables;
 
 impl Ingest {
     /// Options that cannot be used together, if any were.
@@ -36,10 +35,16 @@ impl Ingest {
     }
 }
 
-pub async fn run(arguments: Ingest) -> Result<()> {
+pub async fn run(mut arguments: Ingest) -> Result<()> {
     exit_on(arguments.conflict().or(arguments.stream.kafka.refusal().as_deref()));
     let (session, config) = (Session::new(arguments.pipeline.prices.clone())?, arguments.config());
     let report = Report::create(arguments.report.as_deref())?;
+    if arguments.dry_run {
+        arguments.stream.only_sample();
+        let words = preview::run(&arguments, config, &session, stop_on_signal()?).await?;
+        session.finish(report)?;
+        return print(words).map(drop);
+    }
     if let Some(address) = &arguments.metrics {
         metrics::serve(address, vec![(config.table.name.clone(), session.meter.clone())], session.world.clone())
             .await?;
@@ -51,10 +56,10 @@ pub async fn run(arguments: Ingest) -> Result<()> {
         return print(format!("{}\nAll is well. No data was written.\n", findings.join("\n"))).map(drop);
     }
 
-    let outcome = progress::during(session.meter.clone(), pipeline.run(Intent::Land)).await;
+    let outcome = progress::during(session.meter.clone(), progress::landed, pipeline.run(Intent::Land)).await;
     let summary = session.finish(report)?;
     if outcome.is_ok() || summary.counts.commits > 0 {
-        print(closing_words(&summary, pipeline.tables(), &arguments))?;
+        print(closing_words(&summary, &pipeline, &arguments))?;
     }
     outcome?;
     ensure!(
@@ -64,8 +69,8 @@ pub async fn run(arguments: Ingest) -> Result<()> {
     Ok(())
 }
 
-fn closing_words(summary: &Summary, tables: &Tables, arguments: &Ingest) -> String {
-    let (counts, address) = (summary.counts, arguments.table.to_string());
+fn closing_words(summary: &Summary, pipeline: &Pipeline, arguments: &Ingest) -> String {
+    let (counts, address, tables) = (summary.counts, arguments.table.to_string(), pipeline.tables());
     let (place, example) = match arguments.table.template {
         Some(_) => {
             let touched = count(tables.routed().count() as u64, "table");
@@ -80,7 +85,13 @@ fn closing_words(summary: &Summary, tables: &Tables, arguments: &Ingest) -> Stri
     lines.extend(example.map(|table| format!("See the rows:          {}", command_line("show", table.name()))));
     if counts.dead_letters > 0 {
         let letters = tables.dead_letters().name();
-        let redrive = command_line("redrive", address.trim_end_matches('/')) + &arguments.redrive_options;
+        let cure = arguments.pipeline.cure_for(pipeline.first_error.as_deref().unwrap_or_default());
+        let mut redrive = command_line("redrive", address.trim_end_matches('/'));
+        // One table records where its letters are, and the root of many may not.
+        if arguments.pipeline.dead_letters.is_some() && arguments.table.template.is_some() {
+            redrive += &format!(" --dead-letters {}", quoted(letters));
+        }
+        redrive += cure;
         lines.push(format!("See the dead letters:  {}", command_line("show", letters)));
         lines.push(format!("Land them once fixed:  {redrive}"));
     }

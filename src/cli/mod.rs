@@ -8,10 +8,13 @@ mod logging;
 mod metrics;
 mod options;
 mod plan;
+mod preview;
 mod progress;
+mod recipe;
 mod redact;
 mod redrive;
 mod report;
+mod rewrite;
 mod run;
 mod session;
 mod show;
@@ -28,7 +31,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::Result;
 
 use self::args::{Cli, Command};
-pub use self::args::{command, variable};
+pub use self::args::{command, misspelt_variable, variable};
 pub use self::logging::LogFormat;
 pub use self::options::{PipelineOptions, UpkeepOptions};
 pub use self::redact::redact;
@@ -49,6 +52,7 @@ pub fn main() -> ExitCode {
             run_to_exit(file.log_format().unwrap_or(format), file.run())
         }
         Command::Redrive(arguments) => run_to_exit(format, redrive::run(*arguments)),
+        Command::Rewrite(arguments) => run_to_exit(format, rewrite::run(*arguments)),
         Command::Show(arguments) => {
             PRINTS_ROWS.store(true, Ordering::Relaxed);
             run_to_exit(format, show::run(arguments))

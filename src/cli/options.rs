@@ -7,55 +7,82 @@ use std::time::Duration;
 use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 
+use super::recipe::{self, Written};
 use super::values::{choice, duration, flush_size, memory, prices};
 use super::{SourceOptions, ddl};
 use crate::delta::Location;
-use crate::format::{self, Cdc, Decimals, DropList, Envelope, Expression, OnBadRecord, Pattern, Rules, Transform};
+use crate::format::{
+    self, Cdc, Decimals, DropList, Envelope, Expression, OnBadRecord, Pattern, Rules, Snapshots, Transform,
+};
 use crate::meter::Prices;
-use crate::model::{Column, Format, OnDataLoss, Partition, TimeUnit, column_name, fold_name};
+use crate::model::{Column, DateOrder, Format, OnDataLoss, Partition, Recipe, TimeUnit, column_name, fold_name};
 use crate::pipeline::{Cadence, Config, FlushPolicy, Memory, Selection};
-use crate::schema::SchemaChanges;
+use crate::schema::{Rename, SchemaChanges};
 use crate::sink::{Address, DeletionVectors, KeySettings, Period, Schedule, TableOptions};
 
 // An alias hides the `Vec` from clap, which would take it for an option that repeats.
-type Columns = Vec<Column>;
-type Partitions = Vec<Partition>;
+pub type Columns = Vec<Column>;
+pub type Partitions = Vec<Partition>;
+type Wrapper = Option<Envelope>;
 
-const ENVELOPES: [(&str, Envelope); 4] = [
-    ("sns", Envelope::Sns),
-    ("records", Envelope::Records),
-    ("cloudwatch-logs", Envelope::CloudWatchLogs),
-    ("keyed", Envelope::Keyed),
+const ENVELOPES: [(&str, Wrapper); 7] = [
+    ("sns", Some(Envelope::Sns)),
+    ("records", Some(Envelope::Records)),
+    ("sns,records", Some(Envelope::RecordsInSns)),
+    ("cloudwatch-logs", Some(Envelope::CloudWatchLogs)),
+    ("keyed", Some(Envelope::Keyed)),
+    ("connect", Some(Envelope::Connect)),
+    ("none", None),
 ];
+const SCHEMA_CHANGES: [(&str, SchemaChanges); 4] = [
+    ("follow", SchemaChanges::Follow),
+    ("add", SchemaChanges::Add),
+    ("ignore", SchemaChanges::Ignore),
+    ("reject", SchemaChanges::Reject),
+];
+pub const DATE_ORDERS: [(&str, DateOrder); 2] = [("dmy", DateOrder::Dmy), ("mdy", DateOrder::Mdy)];
 
 #[derive(Args)]
 pub struct PipelineOptions {
+    #[command(flatten)]
+    pub written: Written,
     /// The pipeline's identity in the table. Positions are kept for each name
     #[arg(long, default_value = "default", value_parser = NonEmptyStringValueParser::new())]
-    name: String,
+    pub name: String,
 
     /// raw keeps each message's bytes in the column `value`. gzip and zstd need no option
     #[arg(long, help_heading = "Decoding", default_value = "json", value_parser = choice(&[("json", Format::Json), ("avro", Format::Avro), ("raw", Format::Raw)]))]
     format: Format,
 
     /// What to unwrap: an SNS notification, a row for each item of `Records`, a row for each of
-    /// CloudWatch's log events, or lines of {"topic","key","value"}
+    /// CloudWatch's log events, lines of {"topic","key","value"}, or Kafka Connect's {"schema","payload"}
     #[arg(long, help_heading = "Decoding", value_name = "KIND", value_parser = choice(&ENVELOPES))]
-    pub envelope: Option<Envelope>,
+    envelope: Option<Wrapper>,
 
     /// Types for the named columns, such as 'id long, total decimal(12,2)'. The rest are inferred
     #[arg(long, help_heading = "Decoding", value_name = "COLUMNS", value_parser = ddl::columns)]
     schema: Option<Columns>,
 
-    /// The unit of a bare number in a timestamp column [default: us; in a redrive, as before]
+    /// The unit of a bare number in a timestamp column [default: auto, which each column settles once]
     #[arg(long, help_heading = "Decoding", value_name = "UNIT", value_parser = choice(&TimeUnit::NAMED))]
     time_unit: Option<TimeUnit>,
 
-    /// What to do with new fields and values that do not fit [default: add, or ignore on a table
+    /// How 01/02/2024 is read [default: each column settles it once]
+    #[arg(long, help_heading = "Decoding", value_name = "ORDER", value_parser = choice(&DATE_ORDERS))]
+    date_order: Option<DateOrder>,
+
+    /// What to do with new fields and values that do not fit [default: follow, or ignore on a table
     /// made by another engine]
-    #[arg(long, help_heading = "Decoding", value_name = "MODE")]
-    #[arg(value_parser = choice(&[("add", SchemaChanges::Add), ("ignore", SchemaChanges::Ignore), ("reject", SchemaChanges::Reject)]))]
+    #[arg(long, help_heading = "Decoding", value_name = "MODE", value_parser = choice(&SCHEMA_CHANGES))]
     schema_changes: Option<SchemaChanges>,
+
+    /// The source has renamed this column: carry its values over. Repeatable
+    #[arg(long, help_heading = "Decoding", value_name = "OLD=NEW", value_delimiter = ',', value_parser = Rename::parse)]
+    rename: Vec<Rename>,
+
+    /// Accept options that the table's remembered ones would refuse, and names that no record has
+    #[arg(long, help_heading = "Decoding")]
+    pub reconfigure: bool,
 
     /// For a new table, such as 'region, day=date(ts)'
     #[arg(long, help_heading = "Decoding", value_name = "COLUMNS", value_parser = ddl::partitions)]
@@ -99,6 +126,10 @@ pub struct PipelineOptions {
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     key: Vec<String>,
 
+    /// replace has a finished snapshot remove the rows that it lacks. merge only reports them
+    #[arg(long, help_heading = "Upserts", default_value = "merge", value_name = "MODE")]
+    #[arg(value_parser = choice(&[("merge", Snapshots::Merge), ("replace", Snapshots::Replace)]))]
+    snapshots: Snapshots,
     /// off rewrites the files that hold changed rows, for readers that lack deletion vectors
     /// [default: on for a new table, else as the table has it]
     #[arg(long, help_heading = "Upserts", value_name = "SWITCH")]
@@ -193,10 +224,45 @@ impl UpkeepOptions {
 }
 
 impl PipelineOptions {
+    /// For sqs-ingest's `UNWRAP_SNS_ENVELOPE`.
+    pub fn unwrap_records_in_sns(&mut self) {
+        self.envelope = Some(Some(Envelope::RecordsInSns));
+        self.written.0.options.insert("envelope".to_owned(), vec!["sns,records".to_owned()]);
+    }
+
+    /// These, with what decides the rows taken from a recipe.
+    pub fn with_recipe(&self, recipe: &Recipe) -> anyhow::Result<Self> {
+        Ok(Self {
+            name: self.name.clone(),
+            reconfigure: self.reconfigure,
+            schema_registry: self.schema_registry.clone(),
+            lookup: self.lookup.clone(),
+            on_data_loss: self.on_data_loss,
+            on_bad_record: self.on_bad_record,
+            dead_letters: self.dead_letters.clone(),
+            flush_interval: self.flush_interval,
+            flush_size: self.flush_size,
+            flush_messages: self.flush_messages,
+            memory: self.memory,
+            prices: self.prices.clone(),
+            ..recipe::parse(recipe)?
+        })
+    }
+
+    /// What a redrive needs in place of an option that caused this error.
+    pub fn cure_for(&self, error: &str) -> &'static str {
+        if self.schema_changes == Some(SchemaChanges::Ignore) && error.contains("--schema-changes add") {
+            " --schema-changes follow"
+        } else if self.envelope.flatten().is_some() && error.contains("--envelope") {
+            " --envelope none"
+        } else {
+            ""
+        }
+    }
     /// Options that cannot be used together, if any were.
     pub fn conflict(&self, table: &Address) -> Option<&'static str> {
         let needs_json = !self.drop.is_empty()
-            || self.envelope.is_some()
+            || self.envelope.flatten().is_some()
             || self.cdc.is_some()
             || !self.key.is_empty()
             || !self.transform.is_empty()
@@ -227,7 +293,11 @@ impl PipelineOptions {
     pub fn config(&self, stream: Option<&SourceOptions>) -> Config {
         let decode = format::Options {
             format: self.format,
-            envelope: self.envelope,
+            // Change events are known with and without their schema.
+            envelope: self.envelope.flatten().filter(|kind| *kind != Envelope::Connect || self.cdc.is_none()),
+            renames: self.rename.clone(),
+            date_order: self.date_order,
+            snapshots: self.snapshots,
             schema: self.schema.clone().unwrap_or_default(),
             time_unit: self.time_unit,
             drop: DropList::new(&self.drop),
@@ -257,6 +327,10 @@ impl PipelineOptions {
                 },
                 upkeep: Schedule::OFF,
                 max_bad_share: stream.map(|stream| stream.max_bad_share),
+                recipe: self.written.0.clone(),
+                is_passing: false,
+                reconfigures: self.reconfigure,
+                rewrites: true,
                 on_data_loss: self.on_data_loss,
             },
             selection: Selection {

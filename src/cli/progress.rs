@@ -1,11 +1,11 @@
 //! The progress bar. It draws only on a terminal.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 
-use crate::meter::Meter;
+use crate::meter::{Counts, Meter};
 
 static BAR: LazyLock<ProgressBar> = LazyLock::new(ProgressBar::hidden);
 
@@ -14,10 +14,15 @@ pub fn above_bar<T>(write: impl FnOnce() -> T) -> T {
     BAR.suspend(write)
 }
 
-/// Shows what the meter counts while `work` runs.
-pub async fn during<T>(meter: std::sync::Arc<Meter>, work: impl Future<Output = T>) -> T {
+pub fn landed(counts: Counts) -> String {
+    format!("{} rows committed, {} dead letters", HumanCount(counts.rows), HumanCount(counts.dead_letters))
+}
+
+/// Shows how far the meter has come while `work` runs, with `words` beside it.
+pub async fn during<T>(meter: Arc<Meter>, words: fn(Counts) -> String, work: impl Future<Output = T>) -> T {
+    BAR.reset();
     BAR.set_draw_target(indicatif::ProgressDrawTarget::stderr());
-    let drawing = (!BAR.is_hidden()).then(|| tokio::spawn(async move { draw(&meter).await }));
+    let drawing = (!BAR.is_hidden()).then(|| tokio::spawn(async move { draw(&meter, words).await }));
     let outcome = work.await;
     if let Some(drawing) = drawing {
         drawing.abort();
@@ -28,9 +33,9 @@ pub async fn during<T>(meter: std::sync::Arc<Meter>, work: impl Future<Output = 
     outcome
 }
 
-async fn draw(meter: &Meter) {
+async fn draw(meter: &Meter, words: fn(Counts) -> String) {
     loop {
-        let ((read, size), counts) = (meter.input_progress(), meter.counts());
+        let (read, size) = meter.input_progress();
         let template = if size > 0 {
             "{bar:30} {bytes}/{total_bytes}, {eta} left  {wide_msg}"
         } else {
@@ -39,11 +44,7 @@ async fn draw(meter: &Meter) {
         BAR.set_style(ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_spinner()));
         BAR.set_length(size);
         BAR.set_position(read.min(size));
-        BAR.set_message(format!(
-            "{} rows committed, {} dead letters",
-            HumanCount(counts.rows),
-            HumanCount(counts.dead_letters)
-        ));
+        BAR.set_message(words(meter.counts()));
         BAR.tick();
         tokio::time::sleep(Duration::from_millis(100)).await;
     }

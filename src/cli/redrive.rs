@@ -1,55 +1,140 @@
-//! `alluvium redrive`.
+//! `alluvium redrive`: lands each pipeline's dead letters with the options that the table remembers of it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use tokio_util::sync::CancellationToken;
 
 use super::logging::printable;
+use super::recipe::overlay;
 use super::report::{Report, count, details};
 use super::session::Session;
 use super::signals::stop_on_signal;
-use super::{args, exit_on, print, progress};
-use crate::model::Timestamp;
+use super::{args, exit_on, exit_with, print, progress, run};
+use crate::model::{Recipe, Timestamp};
 use crate::pipeline::Intent;
-use crate::sink::DeadLetters;
-use crate::source::Redrive;
+use crate::sink::{Address, DeadLetters, dropped_by_others};
+use crate::source::{Pipelines, Redrive};
+
+/// One pipeline's letters, and the options that they are landed with.
+struct Pass {
+    pipelines: Pipelines,
+    name: String,
+    recipe: Recipe,
+}
+
+/// `--schema-changes reject` sets records aside until somebody asks for them, as a redrive does.
+fn without_reject(mut recipe: Recipe) -> Recipe {
+    recipe.options.retain(|option, values| option != "schema-changes" || *values != ["reject"]);
+    recipe.tables = recipe.tables.into_iter().map(|(pattern, own)| (pattern, without_reject(own))).collect();
+    recipe
+}
+/// Each pipeline's letters get its remembered options, with `own` on top. Only `chosen`'s are taken, if that is given.
+fn passes(recipes: &BTreeMap<String, Recipe>, name: &str, own: &Recipe, chosen: Option<&str>) -> Vec<Pass> {
+    let pass = |name: &str, pipelines| {
+        let known = without_reject(recipes.get(name).cloned().unwrap_or_default());
+        let mut dropped = Recipe::default();
+        let fields = Some(dropped_by_others(recipes, name, &known)).filter(|fields| !fields.is_empty());
+        dropped.options.extend(fields.map(|fields| ("drop".to_owned(), fields)));
+        Pass { pipelines, name: name.to_owned(), recipe: overlay(&overlay(&known, &dropped), own) }
+    };
+    let names = || recipes.keys().cloned();
+    // Letters from under a name that has no options are likely the one pipeline's that has.
+    let rest = chosen.or(recipes.keys().next().filter(|_| recipes.len() == 1).map(String::as_str)).unwrap_or(name);
+    let others = Vec::from_iter(names().filter(|name| name != rest));
+    match chosen {
+        Some(name) if !others.is_empty() => vec![pass(name, Pipelines::Only(name.to_owned()))],
+        _ => {
+            let each = others.iter().map(|name| pass(name, Pipelines::Only(name.clone())));
+            each.chain([pass(rest, Pipelines::AllBut(others.clone()))]).collect()
+        }
+    }
+}
+
+impl args::Redrive {
+    /// The table. A file's pipeline also gives the options that the command line lacks.
+    fn resolve(&mut self) -> Address {
+        let is_file = std::path::Path::new(&self.table).is_file();
+        let Some(name) = &self.in_file else {
+            exit_on(is_file.then_some("that is a file, so name its pipeline too: alluvium redrive FILE.toml PIPELINE"));
+            return self.table.parse().unwrap_or_else(|why| exit_with(&printable(&format!("{:?}: {why}", self.table))));
+        };
+        let (planned, own) = (run::pipeline_in(self.table.as_ref(), name), &mut self.pipeline);
+        (own.name, own.written.0) = (name.clone(), overlay(&without_reject(planned.written()), &own.written.0));
+        let theirs = planned.arguments.pipeline;
+        own.dead_letters = own.dead_letters.take().or(theirs.dead_letters);
+        own.schema_registry = own.schema_registry.take().or(theirs.schema_registry);
+        own.lookup = own.lookup.take().or(theirs.lookup);
+        planned.arguments.table
+    }
+
+    async fn land(&self, table: &Address, pass: Pass, session: &Session, stop: CancellationToken) -> Result<()> {
+        let Pass { pipelines, name, mut recipe } = pass;
+        if self.discard {
+            recipe = Recipe::default();
+        }
+        let configure = |recipe: &Recipe| {
+            let options = self.pipeline.with_recipe(recipe)?;
+            if let Some(conflict) = options.conflict(table).filter(|_| !self.discard) {
+                exit_with(&format!("{conflict}; the options that the table remembers count too"))
+            }
+            let mut config = options.config(None);
+            (config.table.name, config.table.is_passing, config.table.keys.is_visiting) = (name.clone(), true, true);
+            Arc::make_mut(&mut config.table.decode).is_forced = self.force;
+            anyhow::Ok(config)
+        };
+        let (mut config, mut own) = (configure(&recipe)?, Vec::new());
+        for (pattern, table) in &recipe.tables {
+            let mut options = configure(table)?.table;
+            Arc::make_mut(&mut options.decode).has_own_key = table.values("key") != recipe.values("key");
+            own.push((pattern.clone(), options));
+        }
+        config.add_tables(own);
+        let mut tables = session.open(table, &self.pipeline, &config).await?;
+        tables.adopt_keying();
+        let times = self.since.unwrap_or(Timestamp(i64::MIN))..=self.until.unwrap_or(Timestamp(i64::MAX));
+        let source = Box::new(Redrive::new(&tables, times, pipelines));
+        let mut pipeline = session.pipeline(config, tables, source, &self.pipeline, stop).await?;
+        let intent = match (self.dry_run, self.discard) {
+            (true, _) => Intent::Rehearse,
+            (_, true) => Intent::Discard,
+            _ => Intent::Land,
+        };
+        progress::during(session.meter.clone(), progress::landed, pipeline.run(intent)).await
+    }
+}
 
 pub async fn run(mut arguments: args::Redrive) -> Result<()> {
-    exit_on(arguments.pipeline.conflict(&arguments.table));
+    let address = arguments.resolve();
     let (session, report) =
         (Session::new(arguments.pipeline.prices.clone())?, Report::create(arguments.report.as_deref())?);
-    let mut config = arguments.pipeline.config(None);
-    config.table.keys.is_visiting = true;
-    Arc::make_mut(&mut config.table.decode).is_forced = arguments.force;
-    let mut tables = session.open(&arguments.table, &arguments.pipeline, &config).await?;
-    // Many tables that are fed by a queue or a pipe may have no root.
+    let tables = session.open(&address, &arguments.pipeline, &arguments.pipeline.config(None)).await?;
+    // Many tables that were fed by a queue or a pipe may have no root.
     ensure!(
-        tables.root().version().is_some() || !arguments.table.discover(tables.place()).await?.is_empty(),
-        "there is no Delta table at {}; check the path",
-        arguments.table
+        tables.root().version().is_some() || !address.discover(tables.place()).await?.is_empty(),
+        "there is no Delta table at {address}; check the path"
     );
-    if let (None, Some(place)) = (&arguments.pipeline.dead_letters, DeadLetters::place_of(tables.root())) {
-        arguments.pipeline.dead_letters = Some(place);
-        tables = session.open(&arguments.table, &arguments.pipeline, &config).await?;
+    let elsewhere = &mut arguments.pipeline.dead_letters;
+    *elsewhere = elsewhere.take().or_else(|| DeadLetters::place_of(tables.root()));
+    let letters = elsewhere.as_ref().map_or(tables.dead_letters().name().to_owned(), ToString::to_string);
+    let recipes = tables.root().definition().map(|root| root.recipes.clone()).unwrap_or_default();
+    let (own, stop, table) = (&arguments.pipeline, stop_on_signal()?, printable(tables.place().name()));
+    drop(tables);
+    let mut outcome = Ok(());
+    for pass in passes(&recipes, &own.name, &own.written.0, arguments.in_file.as_deref()) {
+        if outcome.is_ok() && !stop.is_cancelled() {
+            outcome = arguments.land(&address, pass, &session, stop.clone()).await;
+        }
     }
-    tables.adopt_keying();
-    let times = arguments.since.unwrap_or(Timestamp(i64::MIN))..=arguments.until.unwrap_or(Timestamp(i64::MAX));
-    let source = Box::new(Redrive::new(&tables, times));
-    let mut pipeline = session.pipeline(config, tables, source, &arguments.pipeline, stop_on_signal()?).await?;
-    let intent = match (arguments.dry_run, arguments.discard) {
-        (true, _) => Intent::Rehearse,
-        (_, true) => Intent::Discard,
-        _ => Intent::Land,
-    };
-    let outcome = progress::during(session.meter.clone(), pipeline.run(intent)).await;
     let summary = session.finish(report)?;
     outcome?;
 
-    let (counts, table) = (summary.counts, printable(pipeline.tables().place().name()));
+    let counts = summary.counts;
     let (read, rows) = (count(counts.messages, "dead letter"), count(counts.rows, "row"));
     print(match (arguments.dry_run, arguments.discard) {
         _ if counts.messages == 0 => {
-            format!("No dead letters to redrive in {}.\n", printable(pipeline.tables().dead_letters().name()))
+            format!("No dead letters to redrive in {}.\n", printable(&letters))
         }
         (true, _) => format!(
             "Of {read}, {rows} would land in {table} and {} would stay. Nothing was changed.\n",

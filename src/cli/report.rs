@@ -9,6 +9,7 @@ use indicatif::HumanCount;
 
 use super::logging::printable;
 use crate::meter::Summary;
+use crate::model::shell_word;
 
 /// `--report`'s file. It is opened at the start, so that a wrong path fails before any work.
 pub struct Report(Option<(PathBuf, File)>);
@@ -40,6 +41,7 @@ pub fn details(summary: &Summary) -> String {
     let mut parts = vec![count(counts.commits, "commit"), count(counts.dead_letters, "dead letter")];
     parts
         .extend((counts.rescued > 0).then(|| format!("{} with values in _rescued_data", count(counts.rescued, "row"))));
+    parts.extend((counts.filtered > 0).then(|| format!("{} filtered out", count(counts.filtered, "record"))));
     parts.extend((counts.duplicates > 0).then(|| format!("{} skipped", count(counts.duplicates, "duplicate"))));
     parts.extend((counts.outdated > 0).then(|| format!("{} skipped", count(counts.outdated, "outdated change"))));
     parts.push(bill(summary));
@@ -77,6 +79,5 @@ pub fn command_line(command: &str, table: &str) -> String {
 
 /// Text as one word of a shell command.
 pub fn quoted(text: &str) -> String {
-    let is_plain = text.chars().all(|c| c.is_alphanumeric() || "/:._-+=@".contains(c));
-    if is_plain { text.to_owned() } else { format!("'{}'", printable(text).replace('\'', r"'\''")) }
+    shell_word(&printable(text))
 }

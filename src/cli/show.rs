@@ -11,22 +11,14 @@ use super::report::count;
 use super::{Session, print};
 use crate::delta::Table;
 use crate::json;
-use crate::model::VARIANT;
+use crate::model::{Column, VARIANT};
 
 const DEFAULT_ROWS: usize = 20;
 const CELL_CHARACTERS: usize = 120;
 
 pub async fn run(arguments: Show) -> Result<()> {
     let table = Table::open(Session::to_read()?.stores(&arguments.table, None).await?.0).await?;
-    let mut grid = comfy_table::Table::new();
-    grid.load_preset("     --            ");
-    grid.set_header(
-        table
-            .existing()?
-            .columns
-            .iter()
-            .map(|column| format!("{}\n{}", printable(&column.name), cell(&column.kind.to_string(), 30))),
-    );
+    let mut grid = grid(&table.existing()?.columns);
 
     let mut room = arguments.limit.unwrap_or(if arguments.json { usize::MAX } else { DEFAULT_ROWS });
     let (mut scan, mut has_more) = (table.scan().await?, false);
@@ -53,12 +45,19 @@ pub async fn run(arguments: Show) -> Result<()> {
     Ok(())
 }
 
+/// With a heading of names and types.
+pub fn grid(columns: &[Column]) -> comfy_table::Table {
+    let heading = |column: &Column| format!("{}\n{}", printable(&column.name), cell(&column.kind.to_string(), 30));
+    let mut grid = comfy_table::Table::new();
+    grid.load_preset("     --            ").set_header(columns.iter().map(heading));
+    grid
+}
 fn cell(text: &str, limit: usize) -> String {
     let ellipsis = if text.chars().nth(limit).is_some() { "…" } else { "" };
     printable(&text.chars().take(limit).collect::<String>()) + ellipsis
 }
 
-fn cells(batch: &RecordBatch) -> Result<Vec<Vec<String>>> {
+pub fn cells(batch: &RecordBatch) -> Result<Vec<Vec<String>>> {
     let mut rows = vec![Vec::new(); batch.num_rows()];
     for (field, column) in batch.schema().fields().iter().zip(batch.columns()) {
         let formatter = ArrayFormatter::try_new(column, &FormatOptions::new().with_null("null"))?;

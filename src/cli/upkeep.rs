@@ -1,4 +1,4 @@
-//! `alluvium optimize` and `alluvium vacuum`.
+//! `alluvium optimize` and `alluvium vacuum`, and how a command of upkeep opens its tables.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -21,7 +21,7 @@ use crate::sink::{Address, DeadLetters};
 #[derive(Args)]
 pub struct Common {
     /// A folder or s3://bucket/prefix. With placeholders, every table that they could name
-    table: Address,
+    pub table: Address,
 
     /// Where the dead letters are kept, if not in their usual place
     #[arg(long, value_name = "TABLE")]
@@ -78,7 +78,7 @@ pub struct Vacuum {
 
 impl Common {
     /// The tables, and their dead letters if there are any.
-    async fn open(&self, session: &Session) -> Result<(Vec<Table>, DeadLetters)> {
+    pub async fn open(&self, session: &Session) -> Result<(Vec<Table>, DeadLetters)> {
         let (place, elsewhere) = session.stores(&self.table.location, self.dead_letters.as_ref()).await?;
         let (root, mut letters) = self.table.root(&place, elsewhere)?;
         let mut tables = Vec::new();
@@ -98,12 +98,12 @@ impl Common {
         Ok((tables, letters))
     }
 
-    fn start(&self) -> Result<(Session, Report)> {
+    pub fn start(&self) -> Result<(Session, Report)> {
         Ok((Session::new(self.prices.clone())?, Report::create(self.report.as_deref())?))
     }
 }
 
-async fn existing(letters: &DeadLetters) -> Result<Option<Table>> {
+pub async fn existing(letters: &DeadLetters) -> Result<Option<Table>> {
     Ok(Some(Table::open_to_write(letters.store().clone()).await?).filter(|table| table.version().is_some()))
 }
 

@@ -49,7 +49,7 @@ pub fn time(text: &str) -> Result<Timestamp, String> {
         let micros = i64::try_from(duration(text).ok()?.as_micros()).ok()?;
         Some(Timestamp(chrono::Utc::now().timestamp_micros().checked_sub(micros)?))
     };
-    crate::schema::time::timestamp(text.as_bytes())
+    crate::schema::time::timestamp(text.as_bytes(), None)
         .map(Timestamp)
         .or_else(ago)
         .ok_or_else(|| "write a time such as 2026-01-31T08:00:00Z, or how long ago, such as 2h".to_owned())

@@ -147,7 +147,7 @@ impl Table {
             {
                 return Ok(CommitOutcome::Committed(version));
             }
-            if proposal.is_exclusive {
+            if proposal.is_exclusive || proposal.upkeep.is_none() {
                 self.give_way().await?;
             }
             if let Some(stale) = self.staleness(proposal).await? {

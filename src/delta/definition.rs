@@ -10,8 +10,8 @@ use arrow_array::RecordBatch;
 use arrow_schema::Field;
 
 use super::log::actions::{FileFormat, Metadata};
-use super::log::{Protocol, schema};
-use crate::model::{Column, Derivation, Keying, Partition, Type};
+use super::log::{Protocol, notes, schema};
+use crate::model::{Column, Derivation, Keying, Partition, Recipe, Type};
 use crate::runtime::World;
 
 /// The version of everything that Alluvium stores beyond plain Delta. See docs/format.md.
@@ -22,6 +22,8 @@ const FORMAT_PROPERTY: &str = "alluvium.formatVersion";
 const ADOPTED_PROPERTY: &str = "alluvium.adopted";
 const DERIVED_PROPERTY: &str = "alluvium.derivedPartitions";
 const KEYING_PROPERTY: &str = "alluvium.keying";
+const NOTES_PROPERTY: &str = "alluvium.columns";
+const RECIPES_PROPERTY: &str = "alluvium.pipelines";
 const BLANK_PROPERTY: &str = "alluvium.blank";
 const VECTORS_PROPERTY: &str = "delta.enableDeletionVectors";
 const DEFAULT_CHECKPOINT_INTERVAL: u64 = 100;
@@ -38,46 +40,41 @@ pub struct Definition {
     pub columns: Vec<Column>,
     pub partitions: Vec<Partition>,
     pub keying: Keying,
+    /// By pipeline.
+    pub recipes: BTreeMap<String, Recipe>,
 }
 
 impl Definition {
     pub(super) fn new(protocol: Protocol, metadata: Metadata) -> Result<Self> {
         protocol.check_readable()?;
         ensure!(!metadata.schema_string.is_empty(), "it has no schema yet; let the engine that made it write first");
-        let columns = schema::parse(&metadata.schema_string)?;
-        let derived = metadata.property(DERIVED_PROPERTY).map(serde_json::from_str).transpose();
-        let derived: BTreeMap<String, Derivation> =
-            derived.with_context(|| format!("its property {DERIVED_PROPERTY} {DAMAGED_OR_LATER}"))?.unwrap_or_default();
+        let (mut columns, stored) = (schema::parse(&metadata.schema_string)?, metadata.property(NOTES_PROPERTY));
+        notes::attach(&mut columns, stored, is_ours(&metadata))
+            .with_context(|| format!("its property {NOTES_PROPERTY} {DAMAGED_OR_LATER}"))?;
+        let derived: BTreeMap<String, Derivation> = parsed(&metadata, DERIVED_PROPERTY)?;
+        for derivation in derived.values().filter(|_| stored.is_none()) {
+            Column::at_mut(&mut columns, &derivation.of).into_iter().for_each(|it| it.notes_mut().reads_micros = true);
+        }
         let partition = |name: &String| {
             let index = Column::find(&columns, name)
                 .with_context(|| format!("its partition column {name:?} is not in its schema"))?;
             Ok(Partition { column: columns[index].name.clone(), derivation: derived.get(name).cloned() })
         };
         let partitions = metadata.partition_columns.iter().map(partition).collect::<Result<_>>()?;
-        let keying = metadata.property(KEYING_PROPERTY).map(serde_json::from_str).transpose();
-        let keying =
-            keying.with_context(|| format!("its property {KEYING_PROPERTY} {DAMAGED_OR_LATER}"))?.unwrap_or_default();
-        Ok(Self { protocol, metadata, columns, partitions, keying })
+        let (keying, recipes) = (parsed(&metadata, KEYING_PROPERTY)?, parsed(&metadata, RECIPES_PROPERTY)?);
+        Ok(Self { protocol, metadata, columns, partitions, keying, recipes })
     }
 
     /// A new table, at the lowest protocol that its columns allow.
     pub fn create(columns: &[Column], partitions: &[Partition], world: &World) -> Result<Self> {
-        let name = |partition: &Partition| {
-            Column::find(columns, &partition.column).map_or(&partition.column, |index| &columns[index].name).clone()
-        };
-        let derived: BTreeMap<_, _> =
-            partitions.iter().filter_map(|partition| Some((name(partition), partition.derivation.as_ref()?))).collect();
-        let mut configuration = BTreeMap::from([(FORMAT_PROPERTY.to_owned(), Some(FORMAT_VERSION.to_string()))]);
-        if !derived.is_empty() {
-            configuration.insert(DERIVED_PROPERTY.to_owned(), Some(serde_json::to_string(&derived)?));
-        }
+        let configuration = BTreeMap::from([(FORMAT_PROPERTY.to_owned(), Some(FORMAT_VERSION.to_string()))]);
         let metadata = Metadata {
             id: world.uuid().to_string(),
             name: None,
             description: None,
             format: FileFormat { provider: "parquet".to_owned(), options: BTreeMap::new() },
             schema_string: String::new(),
-            partition_columns: partitions.iter().map(name).collect(),
+            partition_columns: Vec::new(),
             configuration,
             created_time: Some(world.now().millis()),
         };
@@ -87,15 +84,32 @@ impl Definition {
             columns: Vec::new(),
             partitions: Vec::new(),
             keying: Keying::default(),
+            recipes: BTreeMap::new(),
         }
-        .with_columns(columns, world)
+        .with_layout(columns, partitions, world)
+    }
+
+    /// For files that are all written anew.
+    pub fn with_layout(mut self, columns: &[Column], partitions: &[Partition], world: &World) -> Result<Self> {
+        let name = |partition: &Partition| {
+            Column::find(columns, &partition.column).map_or(&partition.column, |index| &columns[index].name).clone()
+        };
+        let derived: BTreeMap<_, _> =
+            partitions.iter().filter_map(|partition| Some((name(partition), partition.derivation.as_ref()?))).collect();
+        self.metadata.configuration.remove(DERIVED_PROPERTY);
+        if !derived.is_empty() {
+            self.set(DERIVED_PROPERTY, serde_json::to_string(&derived)?);
+        }
+        self.metadata.partition_columns = partitions.iter().map(name).collect();
+        self.redefined(columns, world)
     }
 
     /// This table once it has grown to `columns`.
     pub fn with_columns(&self, columns: &[Column], world: &World) -> Result<Self> {
-        if columns == self.columns {
-            return Ok(self.clone());
-        }
+        if columns == self.columns { Ok(self.clone()) } else { self.redefined(columns, world) }
+    }
+
+    fn redefined(&self, columns: &[Column], world: &World) -> Result<Self> {
         let (mut columns, mut metadata) = (columns.to_vec(), self.metadata.clone());
         if self.is_mapped() {
             let used =
@@ -106,6 +120,7 @@ impl Definition {
             metadata.configuration.insert(MAPPING_MAX_ID.to_owned(), Some(last_id.to_string()));
         }
         metadata.schema_string = schema::to_json(&columns).to_string();
+        metadata.configuration.insert(NOTES_PROPERTY.to_owned(), Some(notes::to_json(&columns)?));
         let has_ntz = columns.iter().flat_map(Column::walk).any(|column| column.kind == Type::TimestampNtz);
         Self::new(if has_ntz { self.protocol.with("timestampNtz") } else { self.protocol.clone() }, metadata)
     }
@@ -126,7 +141,8 @@ impl Definition {
     pub(super) fn in_place_of(mut self, blank: Option<&Arc<Self>>) -> Self {
         if let Some(blank) = blank {
             let mut configuration = blank.metadata.configuration.clone();
-            configuration.remove(BLANK_PROPERTY);
+            configuration.retain(|name, _| name != BLANK_PROPERTY && name != NOTES_PROPERTY);
+            self.recipes.clone_from(&blank.recipes);
             self.metadata.configuration.append(&mut configuration);
             (self.metadata.id, self.keying) = (blank.metadata.id.clone(), blank.keying.clone());
             if blank.protocol != Protocol::LOWEST {
@@ -146,6 +162,16 @@ impl Definition {
         Ok(Self { keying, ..self })
     }
 
+    pub fn with_recipe(mut self, pipeline: &str, recipe: Recipe) -> Result<Self> {
+        self.recipes.insert(pipeline.to_owned(), recipe);
+        self.set(RECIPES_PROPERTY, serde_json::to_string(&self.recipes)?);
+        Ok(self)
+    }
+
+    /// Whether a column wants what only a rewrite can give.
+    pub fn awaits_rewrite(&self) -> bool {
+        self.columns.iter().flat_map(Column::walk).any(|column| column.notes.awaits_rewrite())
+    }
     pub fn with_deletion_vectors(mut self) -> Self {
         self.set(VECTORS_PROPERTY, "true".to_owned());
         Self { protocol: self.protocol.with("deletionVectors"), ..self }
@@ -183,7 +209,7 @@ impl Definition {
 
     /// Whether Alluvium made the table.
     pub fn is_ours(&self) -> bool {
-        self.metadata.property(FORMAT_PROPERTY).is_some() && !self.metadata.is_on(ADOPTED_PROPERTY)
+        is_ours(&self.metadata)
     }
 
     pub fn is_in_format_1(&self) -> bool {
@@ -243,6 +269,10 @@ impl Definition {
             .unwrap_or(&column.name)
     }
 
+    /// Whether any column, at any depth, has this name.
+    pub(super) fn has_name(&self, name: &str) -> bool {
+        self.columns.iter().flat_map(Column::walk).any(|column| column.name.eq_ignore_ascii_case(name))
+    }
     pub(super) fn field_id(&self, column: &Column) -> Option<String> {
         column.metadata.get(MAPPING_ID).filter(|_| self.is_mapped()).map(ToString::to_string)
     }
@@ -278,6 +308,14 @@ impl Definition {
     }
 }
 
+fn is_ours(metadata: &Metadata) -> bool {
+    metadata.property(FORMAT_PROPERTY).is_some() && !metadata.is_on(ADOPTED_PROPERTY)
+}
+
+fn parsed<T: Default + serde::de::DeserializeOwned>(metadata: &Metadata, property: &str) -> Result<T> {
+    let value = metadata.property(property).map(serde_json::from_str).transpose();
+    Ok(value.with_context(|| format!("its property {property} {DAMAGED_OR_LATER}"))?.unwrap_or_default())
+}
 fn assign_physical_names(columns: &mut [Column], last_id: &mut i64, world: &World) {
     fn inside(kind: &mut Type, last_id: &mut i64, world: &World) {
         match kind {

@@ -32,8 +32,8 @@ use self::store::Creation;
 
 #[cfg(test)]
 pub use self::store::transient;
-pub use self::store::{Aws, Location, Storage, Store};
-pub use self::upkeep::{Chore, Effort, Packing, Retention, Statistics};
+pub use self::store::{Aws, Location, Storage, Store, mistyped_url};
+pub use self::upkeep::{Chore, Effort, Packing, RescuedRows, Retention, Revision, Rewrite, Rewritten, Statistics};
 pub use self::write::{FileWriter, Split, WriterLimits};
 use crate::model::{OnDataLoss, Positions, TableField};
 use crate::runtime::World;

@@ -11,11 +11,11 @@ use arrow_array::RecordBatch;
 
 use super::avro::Datum;
 use super::change::Shape;
-use super::rows::{Certainty, Extras, Refusal, Rows};
+use super::rows::{Certainty, Extras, Refusal, Remark, Rows};
 use super::unpack::{Place, Rejected, Sink, Unpacker};
 use super::{BATCH_CELLS, OnBadRecord, Options};
-use crate::model::{Batch, DeadLetter, RECORD_OVERHEAD};
-use crate::schema::Target;
+use crate::model::{Batch, Column, DeadLetter, RECORD_OVERHEAD};
+use crate::schema::{Target, rescued};
 
 /// How many rows show how much room the rest of their batch needs.
 const SAMPLE_ROWS: usize = 128;
@@ -34,8 +34,9 @@ pub struct Decoded {
     pub letters: Vec<DeadLetter>,
     /// Rows that have something in `_rescued_data`.
     pub rescued: usize,
-    /// Fields that were left out.
-    pub ignored: BTreeSet<String>,
+    /// Records that `--where` left out.
+    pub filtered: usize,
+    pub remarks: BTreeSet<Remark>,
     /// With [`OnBadRecord::Fail`]: the first bad message's index, and what is wrong. The rows are
     /// those of the messages before it.
     pub halted: Option<(usize, DeadLetter)>,
@@ -48,7 +49,7 @@ pub fn decode_rows(
     certainty: Certainty,
 ) -> Result<Result<Decoded, Retry>> {
     let rows = Rows::new(target, certainty, super::avro::count_messages(batch).min(BATCH_CELLS / 64));
-    let mut sink = Decoding { rows, letters: Vec::new(), options, extras: Extras::default() };
+    let mut sink = Decoding { rows, letters: Vec::new(), options, extras: Extras::default(), target, filtered: 0 };
     let (mut unpacker, mut halted, mut cells, mut before) = (Unpacker::new(options), None, 0, 0);
     let (mut last, mut is_sampling) = (None::<Place>, true);
     for index in 0..batch.messages.len() {
@@ -83,8 +84,9 @@ pub fn decode_rows(
             break;
         }
     }
-    let (rows, rescued, ignored) = sink.rows.finish()?;
-    Ok(Ok(Decoded { rows, letters: sink.letters, rescued, ignored, halted }))
+    let (rows, remarks) = sink.rows.finish()?;
+    let rescued = rescued::count_misfits(&rows, &target.columns);
+    Ok(Ok(Decoded { rows, letters: sink.letters, rescued, filtered: sink.filtered, remarks, halted }))
 }
 
 /// Grows the target to hold the batch's records.
@@ -102,6 +104,8 @@ struct Decoding<'a> {
     letters: Vec<DeadLetter>,
     options: &'a Options,
     extras: Extras,
+    target: &'a Target,
+    filtered: usize,
 }
 
 impl Sink for Decoding<'_> {
@@ -119,6 +123,13 @@ impl Sink for Decoding<'_> {
         if self.rows.may_need(self.options.columns_of(shape)) { Err(Refusal::NeedsInference) } else { Ok(()) }
     }
 
+    fn columns(&self) -> &[Column] {
+        &self.target.columns
+    }
+
+    fn filtered(&mut self) {
+        self.filtered += 1;
+    }
     fn reject(&mut self, rejected: Rejected, place: &Place) {
         self.letters.push(self.options.letter(place, rejected, &self.options.drop));
     }
@@ -136,10 +147,12 @@ impl Sink for Inferring<'_> {
 
     fn typed(&mut self, shape: &Shape) -> Result<(), Refusal> {
         self.target.refresh();
-        if self.target.lacks(self.options.columns_of(shape)) {
-            self.target.suggest(self.options.columns_of(shape).cloned().collect());
-        }
+        self.target.suggest(self.options.columns_of(shape));
         Ok(())
+    }
+
+    fn columns(&self) -> &[Column] {
+        &self.target.columns
     }
 
     fn reject(&mut self, _: Rejected, _: &Place) {}

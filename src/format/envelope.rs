@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::json;
 use serde_json::value::RawValue;
 
-use crate::json::{Member, Object, integer, member, members, quote, string, unquoted};
+use crate::json::{Member, Object, integer, items, member, members, quote, string, unquoted};
 use crate::model::{MAX_DECODED_BYTES, RECORD_OVERHEAD, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +18,8 @@ pub enum Envelope {
     CloudWatchLogs,
     /// A message with its topic and key.
     Keyed,
+    /// Kafka Connect's `schema` and `payload`. It is opened with its block, which gives the types.
+    Connect,
 }
 
 #[derive(Default)]
@@ -25,18 +27,13 @@ pub struct Contents<'a> {
     pub texts: Vec<Cow<'a, str>>,
     pub key: Option<Cow<'a, str>>,
     pub topic: Option<Cow<'a, str>>,
+    pub hides_key: bool,
 }
 
 #[derive(Deserialize)]
 struct Notification<'a> {
     #[serde(rename = "Message", borrow)]
     message: Cow<'a, str>,
-}
-
-#[derive(Deserialize)]
-struct Records<'a> {
-    #[serde(rename = "Records", borrow)]
-    records: Vec<&'a RawValue>,
 }
 
 #[derive(Deserialize)]
@@ -55,11 +52,12 @@ impl Envelope {
         let texts = match self {
             Self::Keyed => return keyed(text),
             Self::CloudWatchLogs => logs(text)?,
+            Self::Connect => Vec::new(),
             Self::Sns => match serde_json::from_slice::<Notification>(text) {
                 Ok(notification) => vec![notification.message],
                 Err(error) => {
                     return Err(format!(
-                        "it is not an SNS notification ({}); with raw message delivery, leave out --envelope sns",
+                        "it is not an SNS notification ({}); with raw message delivery, use --envelope none",
                         unquoted(&error)
                     ));
                 }
@@ -73,18 +71,12 @@ impl Envelope {
                     .collect(),
                 _ => return Self::Records.open(text),
             },
-            Self::Records => match serde_json::from_slice::<Records>(text) {
-                Ok(list) => {
-                    check_count(list.records.len(), 0)?;
-                    list.records.into_iter().map(|record| record.get().into()).collect()
-                }
-                Err(error) => {
-                    return Err(format!(
-                        "it has no \"Records\" array ({}); redrive it without --envelope records",
-                        unquoted(&error)
-                    ));
-                }
-            },
+            Self::Records => {
+                let records = member(&members(text)?, "Records").and_then(items);
+                let records = records.ok_or("it has no \"Records\" array; redrive it with --envelope none")?;
+                check_count(records.len(), 0)?;
+                records.into_iter().map(String::from_utf8_lossy).collect()
+            }
         };
         Ok(Contents { texts, ..Contents::default() })
     }
@@ -97,7 +89,8 @@ fn keyed(text: &[u8]) -> Result<Contents<'_>, String> {
     let value =
         value.ok_or("it has no \"value\", as a line of {\"topic\",\"key\",\"value\"} must; check --envelope")?;
     let text = |name| member(&fields, name).map(|json| string(json).unwrap_or_else(|| String::from_utf8_lossy(json)));
-    Ok(Contents { texts: vec![text(value).unwrap_or_default()], key: text("key"), topic: text("topic") })
+    let hides_key = fields.iter().all(|field| field.name != "key");
+    Ok(Contents { texts: vec![text(value).unwrap_or_default()], key: text("key"), topic: text("topic"), hides_key })
 }
 
 fn logs(text: &[u8]) -> Result<Vec<Cow<'static, str>>, String> {

@@ -7,9 +7,11 @@ mod envelope;
 mod inflate;
 mod letter;
 mod pattern;
+mod reshape;
 mod rows;
 mod rules;
 mod scrub;
+mod survey;
 mod unpack;
 
 use std::sync::Arc;
@@ -22,13 +24,15 @@ pub use self::change::{
 pub use self::envelope::Envelope;
 pub use self::inflate::{inflate, is_compressed};
 pub use self::pattern::{Naming, Pattern};
-pub use self::rows::Certainty;
+pub use self::reshape::{Reshape, Setback};
 use self::rows::Extras;
+pub use self::rows::{Certainty, Remark};
 pub use self::rules::{Expression, Rules, Transform};
 pub use self::scrub::DropList;
+pub use self::survey::Survey;
 use self::unpack::Place;
-use crate::model::{Column, Format, Keying, Style, TimeUnit};
-use crate::schema::{SchemaChanges, SchemaSettings};
+use crate::model::{Column, DateOrder, Format, Keying, Style, TimeUnit};
+use crate::schema::{Rename, SchemaChanges, SchemaSettings};
 
 /// Bounds a batch's Arrow arrays, at about eight bytes for each value or null.
 pub const BATCH_CELLS: usize = 1 << 20;
@@ -39,8 +43,10 @@ pub struct Options {
     pub envelope: Option<Envelope>,
     /// The columns whose types the user has given.
     pub schema: Vec<Column>,
-    /// `None` is microseconds, or what a dead letter was first read with.
+    pub renames: Vec<Rename>,
+    /// `None` leaves it to each column, or to what a dead letter was first read with.
     pub time_unit: Option<TimeUnit>,
+    pub date_order: Option<DateOrder>,
     pub rules: Rules,
     pub drop: DropList,
     /// What the tables that have settings of their own drop. A bad record may be of any of them.
@@ -48,6 +54,7 @@ pub struct Options {
     pub metadata: bool,
     pub on_bad_record: OnBadRecord,
     pub cdc: Cdc,
+    pub snapshots: Snapshots,
     /// `None` goes by the other values of a flush.
     pub decimals: Option<Decimals>,
     /// The key's columns, if the user has named them.
@@ -94,8 +101,16 @@ impl Options {
     }
 
     pub fn schema_settings(&self, changes: SchemaChanges) -> SchemaSettings {
-        let (declared, is_raw) = (self.schema.clone(), self.format == Format::Raw);
-        SchemaSettings { changes, declared, is_raw, has_source: self.metadata, is_keyed: self.is_keyed() }
+        SchemaSettings {
+            changes,
+            declared: self.schema.clone(),
+            renames: self.renames.clone(),
+            date_order: self.date_order,
+            has_time_unit: self.time_unit.is_some_and(|unit| unit != TimeUnit::Auto),
+            is_raw: self.format == Format::Raw,
+            has_source: self.metadata,
+            is_keyed: self.is_keyed(),
+        }
     }
 
     /// The record after `--where` and `--transform`, or `None` if it is not wanted.
@@ -140,6 +155,13 @@ pub enum Cdc {
     Debezium,
 }
 
+/// What becomes of the rows that a finished snapshot lacks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Snapshots {
+    #[default]
+    Merge,
+    Replace,
+}
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum OnBadRecord {
     #[default]

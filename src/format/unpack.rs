@@ -5,7 +5,7 @@ use std::sync::Arc;
 use memchr::memchr_iter;
 
 use super::avro::{self, Datum};
-use super::change::Shape;
+use super::change::{Shape, Shapes};
 use super::envelope::check_count;
 use super::inflate::is_compressed;
 use super::rows::Refusal;
@@ -13,8 +13,9 @@ use super::rules::Lost;
 use super::scrub::{DroppedValues, Layout, WITHHELD, may_be_nested};
 use super::{Cdc, Envelope, Options};
 use crate::json::frame::{self, Frame, Tail};
-use crate::model::{Batch, Format, MAX_DECODED_BYTES, MAX_RECORD_BYTES, Provenance, Wrapping};
+use crate::model::{Batch, Column, Format, MAX_DECODED_BYTES, MAX_RECORD_BYTES, Provenance, Wrapping};
 
+const REMEMBERED_SHAPES: usize = 64;
 /// Takes a message's records.
 pub trait Sink {
     /// False if `--drop` and the rules wait for the record's table, which may have its own.
@@ -35,6 +36,14 @@ pub trait Sink {
 
     fn reject(&mut self, rejected: Rejected, place: &Place);
 
+    /// Those that its records go into, as far as they are known.
+    fn columns(&self) -> &[Column] {
+        &[]
+    }
+
+    /// `--where` has left a record out.
+    fn filtered(&mut self) {}
+
     /// The message has no value.
     fn empty(&mut self, _place: &Place) {}
 }
@@ -49,15 +58,17 @@ pub struct Place<'a> {
     pub wrapping: Wrapping,
     /// How many lines into its message the record starts.
     pub lines: usize,
-    /// Of its Avro schema.
+    /// Of its own schema.
     pub shape: Option<&'a Arc<Shape>>,
+    /// Its envelope has no place for a key, so having none says nothing.
+    pub hides_key: bool,
 }
 
 impl<'a> Place<'a> {
     #[inline]
     pub fn of(batch: &'a Batch, index: usize) -> Self {
         let provenance = batch.provenance(&batch.messages[index]);
-        Self { batch, index, provenance, wrapping: provenance.wrapping(), lines: 0, shape: None }
+        Self { batch, index, provenance, wrapping: provenance.wrapping(), lines: 0, shape: None, hides_key: false }
     }
 
     /// The whole message.
@@ -103,7 +114,9 @@ pub struct Unpacker<'a> {
     /// In the text that a file's messages were cut from.
     dropped: DroppedValues,
     avro: avro::Reader<'a>,
-    last_shape: Option<Arc<Shape>>,
+    blocks: Shapes,
+    /// Those that the sink has been told of.
+    shapes: Vec<Arc<Shape>>,
     /// What Avro's blocks have unpacked to.
     pub unpacked_bytes: usize,
 }
@@ -111,7 +124,16 @@ pub struct Unpacker<'a> {
 impl<'a> Unpacker<'a> {
     pub fn new(options: &'a Options) -> Self {
         let (dropped, avro) = (DroppedValues::default(), avro::Reader::new(options));
-        Self { options, taken: 0, dropped, avro, last_shape: None, unpacked_bytes: 0 }
+        Self { options, taken: 0, dropped, avro, blocks: Shapes::new(Cdc::Off), shapes: Vec::new(), unpacked_bytes: 0 }
+    }
+
+    fn introduce(&mut self, shape: &Arc<Shape>, sink: &mut impl Sink) -> Result<(), Refusal> {
+        if self.shapes.iter().any(|known| Arc::ptr_eq(known, shape)) {
+            return Ok(());
+        }
+        self.shapes.truncate(REMEMBERED_SHAPES);
+        self.shapes.insert(0, shape.clone());
+        sink.typed(shape)
     }
 
     /// Fails only with a refusal that concerns the whole batch. Bad records go to the sink.
@@ -147,14 +169,16 @@ impl<'a> Unpacker<'a> {
             }
         };
         let shape = &records.schema.shape;
-        if self.last_shape.as_ref().is_none_or(|last| !Arc::ptr_eq(last, shape)) {
-            sink.typed(self.last_shape.insert(shape.clone()))?;
-        }
+        self.introduce(shape, sink)?;
         self.unpacked_bytes += records.data.len();
-        let is_plain = options.envelope.is_none() && options.drop.is_empty() && options.rules.is_empty();
+        let is_plain =
+            options.envelope.is_none() && options.drop.is_empty() && options.rules.is_empty() && !shape.converts;
         for datum in records.iter() {
             if !is_plain || datum.bytes.len() > MAX_RECORD_BYTES || !sink.datum(datum) {
-                let text = datum.to_json();
+                let Some(text) = datum.to_row() else {
+                    sink.empty(place);
+                    continue;
+                };
                 self.text(&text, text.len() as u64, &Place { shape: Some(shape), ..*place }, sink)?;
             }
         }
@@ -169,8 +193,11 @@ impl<'a> Unpacker<'a> {
             let start = place.batch.messages[place.index].start as usize;
             starts_in_dropped(&place.batch.data, start, options, &mut self.dropped)
         };
-        let is_shaped =
-            !S::TAKES_SHAPED || (options.drop.is_empty() && options.rules.is_empty() && !Lost::is_noted_in(text));
+        let is_shaped = !S::TAKES_SHAPED
+            || (options.drop.is_empty()
+                && options.rules.is_empty()
+                && !Lost::is_noted_in(text)
+                && place.shape.is_none_or(|shape| !shape.converts));
         // A dead letter that lacks its bytes is neither empty nor a tombstone.
         let lacks_key = options.format != Format::Raw && provenance.key.is_none();
         let withheld = provenance.letter.filter(|_| text.is_empty() && (size > 0 || lacks_key));
@@ -224,11 +251,25 @@ impl<'a> Unpacker<'a> {
                     sink.reject(Rejected::nested(record), &place)
                 }
                 None => take(record, &place, options, sink)?,
+                Some(Ok(_)) if envelope == Some(Envelope::Connect) => match self.blocks.unwrap(record) {
+                    Ok((b"null", _)) => sink.empty(&place),
+                    Ok((payload, shape)) if payload.len() < record.trim_ascii().len() => {
+                        shape.iter().try_for_each(|shape| self.introduce(shape, sink))?;
+                        // Its letter gets the block back.
+                        let wrapping = if shape.is_some() { Wrapping::AsSent } else { Wrapping::Unwrapped };
+                        take(payload, &Place { shape: shape.as_ref(), wrapping, ..place }, options, sink)?
+                    }
+                    unwrapped => {
+                        let why = "it is not Kafka Connect's {\"schema\",\"payload\"}; redrive it with --envelope none";
+                        let why = unwrapped.err().unwrap_or_else(|| why.to_owned());
+                        sink.reject(Rejected::new(record, why, Layout::Unknown), &place)
+                    }
+                },
                 Some(Err(why)) => sink.reject(Rejected::new(record, why, Layout::Unknown), &place),
                 Some(Ok(contents)) => {
                     let inner =
                         place.with_address(contents.key.as_deref().map(str::as_bytes), contents.topic.as_deref());
-                    let inner = Place { wrapping: Wrapping::Unwrapped, ..inner };
+                    let inner = Place { wrapping: Wrapping::Unwrapped, hides_key: contents.hides_key, ..inner };
                     for text in contents.texts.iter().map(|text| text.as_bytes()) {
                         if is_empty(text, options) { sink.empty(&inner) } else { self.split(text, None, inner, sink)? }
                     }
@@ -278,14 +319,22 @@ pub fn unframed(text: &[u8], format: Format) -> &[u8] {
 }
 
 fn take<S: Sink>(record: &[u8], place: &Place, options: &Options, sink: &mut S) -> Result<(), Refusal> {
-    let mut land = |text: &[u8]| sink.record(&options.drop.try_apply(text).map_err(Refusal::Bad)?, place);
-    let taken = if !S::TAKES_SHAPED {
-        sink.record(record, place)
-    } else if options.rules.is_empty() && !Lost::is_noted_in(record) {
-        land(record)
+    if !S::TAKES_SHAPED {
+        return reject_if_bad(sink.record(record, place), record, place, sink);
+    }
+    let converted = place.shape.and_then(|shape| shape.convert(record, sink.columns()));
+    let plain = converted.as_deref().unwrap_or(record);
+    let land = |text: &[u8], sink: &mut S| sink.record(&options.drop.try_apply(text).map_err(Refusal::Bad)?, place);
+    let taken = if options.rules.is_empty() && !Lost::is_noted_in(plain) {
+        land(plain, sink)
     } else {
-        let shaped = options.shape(record, place).map_err(Refusal::Bad);
-        shaped.and_then(|shaped| shaped.as_deref().map_or(Ok(()), land))
+        options.shape(plain, place).map_err(Refusal::Bad).and_then(|shaped| match shaped {
+            Some(shaped) => land(&shaped, sink),
+            None => {
+                sink.filtered();
+                Ok(())
+            }
+        })
     };
     reject_if_bad(taken, record, place, sink)
 }

@@ -214,6 +214,13 @@ impl<'a> Cursor<'a> {
         Ok(())
     }
 
+    /// Python writes these where JSON has no number.
+    #[inline(always)]
+    pub fn non_finite(&mut self) -> Parse<f64> {
+        let (word, value) = non_finite(self.rest()).ok_or(Syntax::Value)?;
+        self.at += word.len();
+        Ok(value)
+    }
     /// Booleans are often random, so this is written to need no branch on which one it is.
     #[inline(always)]
     pub fn boolean(&mut self) -> Parse<bool> {
@@ -236,7 +243,7 @@ impl<'a> Cursor<'a> {
             b'n' => return self.word(b"null").map(|()| false),
             b'{' => b'}',
             b'[' => b']',
-            _ => return self.number().map(|_| true),
+            _ => return self.number().map(drop).or_else(|_| self.non_finite().map(drop)).map(|()| true),
         };
         let typed;
         (self.at, typed) = skip_container(self.text, self.at, self.depth, closer);
@@ -276,6 +283,12 @@ fn skip_container(text: &[u8], at: usize, depth: usize, closer: u8) -> (usize, P
     (cursor.at, typed)
 }
 
+/// The word for a value that is no JSON number, if `text` starts with one.
+#[cold]
+pub fn non_finite(text: &[u8]) -> Option<(&'static str, f64)> {
+    let words = [("NaN", f64::NAN), ("Infinity", f64::INFINITY), ("-Infinity", f64::NEG_INFINITY)];
+    words.into_iter().find(|(word, _)| text.starts_with(word.as_bytes()))
+}
 /// The character that the escape at the start of `text` stands for, and the escape's length.
 #[inline]
 fn escape(text: &[u8]) -> Parse<(char, usize)> {
@@ -288,7 +301,9 @@ fn escape(text: &[u8]) -> Parse<(char, usize)> {
         Some(b't') => ('\t', 2),
         _ => {
             let units = [0, 6].into_iter().map_while(|at| code_unit(text.get(at..at + 6)?));
-            let character = char::decode_utf16(units).next().and_then(Result::ok).ok_or(Syntax::Escape)?;
+            // Half of a pair is what is left of an emoji in a string that was cut short.
+            let character = char::decode_utf16(units).next().ok_or(Syntax::Escape)?;
+            let character = character.unwrap_or(char::REPLACEMENT_CHARACTER);
             (character, 6 * character.len_utf16())
         }
     })
@@ -326,14 +341,27 @@ fn plain_end(text: &[u8], mut at: usize) -> usize {
 }
 
 /// Appends valid JSON without the white space between its tokens, so that a value reads the same
-/// however its file was laid out.
+/// however its file was laid out. Every JSON parser can read the result.
 pub fn minify_into(json: &[u8], out: &mut Vec<u8>) {
     let mut cursor = Cursor::new(json);
     while cursor.peek() != 0 {
         let start = cursor.at;
-        if json[start] != b'"' || cursor.skip_string().is_err() {
-            cursor.at = start + 1;
+        if json[start] == b'"' && cursor.skip_string().is_ok() {
+            let text = cursor.since(start);
+            let has_half =
+                memchr::memmem::find(text, b"\\u").is_some() && serde_json::from_slice::<String>(text).is_err();
+            match has_half.then(|| super::string(text)).flatten() {
+                Some(mended) => out.extend(super::quote(&mended)),
+                None => out.extend_from_slice(text),
+            }
+            continue;
         }
-        out.extend_from_slice(cursor.since(start));
+        cursor.at = start;
+        if matches!(json[start], b'N' | b'I' | b'-') && cursor.non_finite().is_ok() {
+            out.extend([b"\"", cursor.since(start), b"\""].concat());
+        } else {
+            out.push(json[start]);
+            cursor.at += 1;
+        }
     }
 }

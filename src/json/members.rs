@@ -78,7 +78,11 @@ pub fn string(json: &[u8]) -> Option<Cow<'_, str>> {
         [b'"', inside @ .., b'"'] if memchr::memchr(b'\\', inside).is_none() => {
             std::str::from_utf8(inside).ok().map(Cow::Borrowed)
         }
-        [b'"', ..] => serde_json::from_slice(json).ok().map(Cow::Owned),
+        [b'"', ..] => {
+            let (mut cursor, mut text) = (Cursor::new(json), Vec::new());
+            cursor.string_into(&mut text).and_then(|()| cursor.end()).ok()?;
+            String::from_utf8(text).ok().map(Cow::Owned)
+        }
         _ => None,
     }
 }

@@ -67,10 +67,9 @@ impl<'a> Number<'a> {
         Some(Self { text: &text[..at], mantissa, digits: whole + fraction_digits, fraction_digits, has_exponent })
     }
 
-    /// The number that is the whole of a string's text.
+    /// The number that is the whole of a string's text. `007` and `+4930123` are codes, and none.
     pub fn in_string(text: &'a [u8]) -> Option<Self> {
         let text = text.trim_ascii();
-        let text = text.strip_prefix(b"+").filter(|rest| !rest.starts_with(b"-")).unwrap_or(text);
         Self::scan(text).filter(|number| number.text.len() == text.len())
     }
 
@@ -80,6 +79,9 @@ impl<'a> Number<'a> {
         self.fraction_digits == 0 && !self.has_exponent
     }
 
+    pub fn has_exponent(&self) -> bool {
+        self.has_exponent
+    }
     #[inline(always)]
     fn is_negative(&self) -> bool {
         self.text[0] == b'-'

@@ -21,7 +21,16 @@ use crate::model::VARIANT;
 
 /// One line for each row.
 pub fn lines(batch: &RecordBatch) -> Result<Vec<u8>> {
-    let builder = WriterBuilder::new().with_explicit_nulls(true).with_encoder_factory(Arc::new(AsIngested));
+    write(batch, true)
+}
+
+/// As [`lines`], without the fields that are null.
+pub fn sparse_lines(batch: &RecordBatch) -> Result<Vec<u8>> {
+    write(batch, false)
+}
+
+fn write(batch: &RecordBatch, has_nulls: bool) -> Result<Vec<u8>> {
+    let builder = WriterBuilder::new().with_explicit_nulls(has_nulls).with_encoder_factory(Arc::new(AsIngested));
     let mut writer = builder.build::<_, LineDelimited>(Vec::new());
     writer.write(batch)?;
     Ok(writer.into_inner())

@@ -7,8 +7,8 @@ use clap::error::{ContextKind, ContextValue};
 use clap::parser::ValueSource;
 use clap::{FromArgMatches, Parser};
 
-use crate::cli::{LogFormat, PipelineOptions, SourceOptions, UpkeepOptions, command, variable};
-use crate::format::Envelope;
+use crate::cli::{LogFormat, PipelineOptions, SourceOptions, UpkeepOptions, command, misspelt_variable, variable};
+
 use crate::pipeline::{Cadence, Config, Memory};
 use crate::source::sqs::Address;
 
@@ -40,16 +40,20 @@ fn text(name: &str) -> Result<Option<String>> {
 
 impl Settings {
     pub fn from_environment() -> Result<Self> {
+        if let Some(mistake) = misspelt_variable(&command::<Options>()) {
+            bail!("{mistake}");
+        }
         let matches = command::<Options>().try_get_matches_from(["alluvium-lambda"]).map_err(name_the_variable)?;
         let mut options = Options::from_arg_matches(&matches)?;
         let is_set = |id: &str| matches.value_source(id) == Some(ValueSource::EnvVariable);
         match text("UNWRAP_SNS_ENVELOPE")?.map(|value| value.to_ascii_lowercase()).as_deref() {
             None | Some("false" | "0" | "no" | "off") => {}
             Some(_) if is_set("envelope") => bail!("UNWRAP_SNS_ENVELOPE and ALLUVIUM_ENVELOPE are both set; keep one"),
-            Some(_) => options.pipeline.envelope = Some(Envelope::RecordsInSns),
+            Some(_) => options.pipeline.unwrap_records_in_sns(),
         }
         let mut config = options.pipeline.config(Some(&options.source));
         (config.flush.cadence, config.table.upkeep) = (Cadence::Once, options.upkeep.schedule());
+        config.table.rewrites = false;
         if !is_set("flush_interval") {
             config.flush.interval = Duration::MAX;
         }

@@ -43,6 +43,12 @@ pub struct Traits {
     pub may_defer: bool,
     /// The position of the PostgreSQL commit before its own, or 0 if there was none.
     pub previous_commit: Option<i64>,
+    /// It follows from a neighbour, and had no message of its own.
+    pub is_implied: bool,
+    pub starts_snapshot: bool,
+    pub ends_snapshot: bool,
+    /// If it has no key: when the connector sent it, in nanoseconds. A statement's rows are each one later.
+    pub emitted: i64,
 }
 
 #[derive(Clone)]

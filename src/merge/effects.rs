@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use foldhash::HashMap;
+use roaring::RoaringTreemap;
 
-use super::{Lookup, Row};
+use super::{Lookup, Row, Run};
 use crate::model::{KeyHash, Order, Rank, Timeline};
 
 #[derive(Default)]
@@ -27,6 +28,10 @@ pub struct Fold {
 pub struct Effects {
     /// The keys whose stored rows stop counting.
     pub replaced: Vec<usize>,
+    /// More stored rows that do, by their files.
+    pub removed: HashMap<u32, RoaringTreemap>,
+    /// In a table with no key.
+    pub run: Option<Run>,
     pub deleted: Vec<(usize, Rank, DeletedRow)>,
     /// The changes that go to the dead letters.
     pub held: Vec<(usize, Rank)>,

@@ -4,6 +4,7 @@ mod change;
 mod displaced;
 mod effects;
 mod fold;
+mod keyless;
 mod needs;
 mod order;
 mod partial;
@@ -11,5 +12,6 @@ mod row;
 
 pub use self::change::{Change, ChangeBatch, Dialect, Lookup, Made, Op, Traits};
 pub use self::effects::{DeletedRow, Effects, Fold};
+pub use self::keyless::Run;
 pub use self::needs::{Known, Wanted};
 pub use self::row::{Row, TypedRow, gather};

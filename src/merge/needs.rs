@@ -3,7 +3,7 @@
 use foldhash::{HashMap, HashSet};
 use serde_json::Value;
 
-use super::{Change, ChangeBatch, Dialect, Op, Row, displaced, partial};
+use super::{Change, ChangeBatch, Dialect, Op, Row, Run, displaced, partial};
 use crate::model::{Floors, KeyHash, KeyState, Order, Rank, RowAddress, Timeline, Timestamp};
 
 /// What the table and others have said.
@@ -13,6 +13,7 @@ pub struct Known {
     pub key_states: Vec<KeyState>,
     pub timeline: Timeline,
     pub floors: Floors,
+    pub run: Option<Run>,
     pub now: Timestamp,
     /// A delete before this may have been forgotten.
     pub forgotten_before: Timestamp,

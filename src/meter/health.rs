@@ -28,14 +28,16 @@ pub struct Health {
     pub upkeep_failures: u64,
     pub throttles: u64,
     pub heartbeat: Option<Timestamp>,
-    pub tables: BTreeMap<String, Freshness>,
+    pub tables: BTreeMap<String, TableHealth>,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Freshness {
+#[derive(Clone, Debug, Default)]
+pub struct TableHealth {
     pub last_row: Option<Timestamp>,
     /// From the database making the last change to its commit.
     pub delay: Option<Duration>,
+    /// How many it has of each kind that it has had.
+    pub notices: BTreeMap<&'static str, u64>,
 }
 
 impl Health {

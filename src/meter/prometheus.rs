@@ -9,19 +9,20 @@ use prometheus::TextEncoder;
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 
 /// A name that ends in `_total` is a counter's, and any other a gauge's.
-const METRICS: [(&str, &str); 20] = [
+const METRICS: [(&str, &str); 22] = [
     ("messages_total", "Messages that were taken from the source and settled."),
     ("rows_total", "Rows that were committed."),
     ("commits_total", "Commits of messages or positions."),
     ("duplicates_total", "Messages that came again and were skipped."),
     ("outdated_total", "Changes that were older than their rows."),
+    ("filtered_total", "Records that --where, --include or --exclude left out."),
     ("dead_letters_total", "Records that went to the dead letters."),
     ("rescued_total", "Rows with a value in _rescued_data."),
     ("requests_total", "Requests on the wire, retries included."),
     ("cost_usd_total", "What those requests cost."),
     ("throttles_total", "Reads that the source throttled."),
     ("failures_total", "Times that the pipeline failed and was started again."),
-    ("upkeep_failures_total", "Scheduled runs of optimize or vacuum that failed."),
+    ("upkeep_failures_total", "Runs of optimize, vacuum or rewrite that failed."),
     ("healthy", "1 unless the pipeline has failed or cannot commit."),
     ("fetch_lag_seconds", "How far the reader is behind the source."),
     ("commit_lag_seconds", "The age of the oldest message that is not yet in the table."),
@@ -29,6 +30,7 @@ const METRICS: [(&str, &str); 20] = [
     ("buffer_limit_bytes", "The bound on that."),
     ("last_row_timestamp_seconds", "When a row was last committed to the table."),
     ("database_delay_seconds", "From the database making the table's last change to its commit."),
+    ("notices", "What is amiss in the table until it is cured. `alluvium status` says how."),
     ("heartbeat_age_seconds", "The age of the connector's last heartbeat."),
 ];
 
@@ -66,6 +68,7 @@ pub fn render(meters: &[(String, Arc<Meter>)], now: Timestamp) -> prometheus::Re
             ("commits_total", summary.counts.commits),
             ("duplicates_total", summary.counts.duplicates),
             ("outdated_total", summary.counts.outdated),
+            ("filtered_total", summary.counts.filtered),
             ("dead_letters_total", summary.counts.dead_letters),
             ("rescued_total", summary.counts.rescued),
             ("throttles_total", health.throttles),
@@ -87,6 +90,9 @@ pub fn render(meters: &[(String, Arc<Meter>)], now: Timestamp) -> prometheus::Re
             });
         }
         for (table, freshness) in &health.tables {
+            for (kind, count) in &freshness.notices {
+                add("notices", &[("table", table), ("kind", kind)], *count as f64);
+            }
             freshness
                 .last_row
                 .into_iter()

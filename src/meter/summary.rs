@@ -15,6 +15,8 @@ pub struct Counts {
     pub rescued: u64,
     /// Changes that were older than their rows, and so changed nothing.
     pub outdated: u64,
+    /// Records that `--where`, `--include` or `--exclude` left out.
+    pub filtered: u64,
     /// Records that were no dead letters. In a keyed table, many can make one row, or none.
     #[serde(skip)]
     pub taken: u64,
@@ -29,6 +31,7 @@ impl std::ops::AddAssign for Counts {
         self.dead_letters += other.dead_letters;
         self.rescued += other.rescued;
         self.outdated += other.outdated;
+        self.filtered += other.filtered;
         self.taken += other.taken;
     }
 }

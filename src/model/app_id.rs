@@ -97,6 +97,9 @@ fields!(TableField {
     VacuumEvery = "upkeep/vacuum/every",
     Turn = "upkeep/turn",
     Trino = "trino",
+    RunPosition = "run/position",
+    RunEmitted = "run/emitted",
+    RunSnapshot = "run/snapshot",
 });
 
 impl From<TableField> for AppId {

@@ -8,6 +8,8 @@ use arrow_schema::extension::EXTENSION_TYPE_NAME_KEY;
 use arrow_schema::{DataType, Field, Fields, TimeUnit};
 use serde_json::{Map, Value};
 
+use super::Notes;
+
 /// The zone of every `timestamp` array. An offset needs no zone database.
 pub const UTC: &str = "+00:00";
 /// The extension name that tells a variant's field from a struct's.
@@ -49,11 +51,74 @@ pub struct Column {
     pub nullable: bool,
     /// Whatever the table's schema says besides, kept as it is.
     pub metadata: Map<String, Value>,
+    pub notes: Arc<Notes>,
 }
 
 impl Column {
     pub fn new(name: impl Into<String>, kind: Type) -> Self {
-        Self { name: name.into(), kind, nullable: true, metadata: Map::new() }
+        Self { name: name.into(), kind, nullable: true, metadata: Map::new(), notes: Arc::default() }
+    }
+
+    /// A new column for a field, whose name it may not be able to have.
+    pub fn of_field(field: &str, kind: Type) -> Self {
+        Self::for_field(field, column_name(field), kind)
+    }
+
+    pub fn for_field(field: &str, name: String, kind: Type) -> Self {
+        let field = (name != field).then(|| field.to_owned());
+        Self { notes: Arc::new(Notes { field, ..Notes::default() }), ..Self::new(name, kind) }
+    }
+
+    pub fn field(&self) -> &str {
+        self.notes.field.as_deref().unwrap_or(&self.name)
+    }
+
+    pub fn notes_mut(&mut self) -> &mut Notes {
+        Arc::make_mut(&mut self.notes)
+    }
+
+    /// Its type after the next rewrite.
+    pub fn wanted_kind(&self) -> &Type {
+        self.notes.wanted_type.as_ref().unwrap_or(&self.kind)
+    }
+
+    /// Changes this column and all those inside it.
+    pub fn visit(&mut self, change: &mut impl FnMut(&mut Self)) {
+        change(self);
+        self.kind.children_mut().iter_mut().for_each(|child| child.visit(change));
+    }
+
+    /// The column that names lead to.
+    pub fn at<'c>(columns: &'c [Column], path: &[String]) -> Option<&'c Column> {
+        let (name, rest) = path.split_first()?;
+        let column = &columns[Self::find(columns, name)?];
+        if rest.is_empty() { Some(column) } else { Self::at(column.kind.members(), rest) }
+    }
+
+    pub fn at_mut<'c>(columns: &'c mut [Column], path: &[String]) -> Option<&'c mut Column> {
+        let (name, rest) = path.split_first()?;
+        let mut column = &mut columns[Self::find(columns, name)?];
+        if rest.is_empty() {
+            return Some(column);
+        }
+        while matches!(column.kind, Type::Array(_)) {
+            column = &mut column.kind.children_mut()[0];
+        }
+        Self::at_mut(column.kind.children_mut(), rest)
+    }
+
+    /// Every column at any depth, with its dotted name. An array's items and a map's values go by their holder's.
+    pub fn paths(columns: &[Column]) -> Vec<(String, &Column)> {
+        fn add<'c>(column: &'c Column, path: String, found: &mut Vec<(String, &'c Column)>) {
+            found.push((path.clone(), column));
+            for child in column.kind.children() {
+                let is_named = matches!(column.kind, Type::Struct(_));
+                add(child, if is_named { format!("{path}.{}", child.name) } else { path.clone() }, found);
+            }
+        }
+        let mut found = Vec::new();
+        columns.iter().for_each(|column| add(column, column.name.clone(), &mut found));
+        found
     }
 
     pub fn not_null(self) -> Self {
@@ -62,9 +127,12 @@ impl Column {
 
     /// The index of the column that a user means by `name`.
     pub fn find(columns: &[Column], name: &str) -> Option<usize> {
-        let folded = fold_name(name);
-        let exact = columns.iter().position(|column| column.name == name);
-        exact.or_else(|| columns.iter().position(|column| fold_name(&column.name) == folded))
+        let find = |holds: &dyn Fn(&Column) -> bool| columns.iter().position(holds);
+        find(&|column| column.name == name).or_else(|| find(&|column| column.field() == name)).or_else(|| {
+            let folded = fold_name(name);
+            find(&|column| fold_name(&column.name) == folded)
+                .or_else(|| find(&|column| column.notes.aliases().any(|alias| fold_name(alias) == folded)))
+        })
     }
 
     /// This column and all those inside it.
@@ -105,6 +173,33 @@ const NAMED_TYPES: [(&str, Type); 13] = [
 ];
 
 impl Type {
+    pub const WIDE_INTEGER: Self = Self::Decimal { precision: 38, scale: 0 };
+    /// For fractions among integers that no double holds.
+    pub const WIDE_FRACTION: Self = Self::Decimal { precision: 38, scale: 18 };
+
+    /// The most digits, if it is an integer type.
+    pub fn integer_digits(&self) -> Option<u8> {
+        Some(match self {
+            Self::Byte => 3,
+            Self::Short => 5,
+            Self::Integer => 10,
+            Self::Long => 19,
+            _ => return None,
+        })
+    }
+
+    pub fn is_time(&self) -> bool {
+        matches!(self, Self::Date | Self::Timestamp | Self::TimestampNtz)
+    }
+
+    /// A struct's columns, through any arrays around it.
+    pub fn members(&self) -> &[Column] {
+        match self {
+            Self::Array(element) => element.kind.members(),
+            Self::Struct(columns) => columns,
+            _ => &[],
+        }
+    }
     pub fn array(element: Type) -> Self {
         Self::Array(Box::new(Column::new("element", element)))
     }
@@ -215,4 +310,18 @@ pub fn fold_name(name: &str) -> String {
 
 pub fn fold_names(names: &[String]) -> BTreeSet<String> {
     names.iter().map(|name| fold_name(name)).collect()
+}
+
+/// Whether one name may be a slip of the hand for another. Very short names are too often alike, and so are
+/// numbered ones.
+pub fn is_near_miss(written: &str, meant: &str) -> bool {
+    let letters = |name: &str| name.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
+    let (a, b) = (letters(written), letters(meant));
+    let unnumbered = |name: &str| name.replace(char::is_numeric, "");
+    let allowed = match a.chars().count().max(b.chars().count()) {
+        ..4 => return false,
+        4..8 => 1,
+        _ => 2,
+    };
+    written != meant && (a == b || (unnumbered(&a) != unnumbered(&b) && strsim::osa_distance(&a, &b) <= allowed))
 }

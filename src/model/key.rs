@@ -2,13 +2,16 @@
 
 use anyhow::{Result, bail};
 use arrow_array::cast::AsArray;
-use arrow_array::types::{Int8Type, Int16Type, Int32Type, Int64Type};
+use arrow_array::types::Int64Type;
 use arrow_array::{Array, ArrayRef};
 use arrow_schema::DataType;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
-use super::{Rank, Timestamp, fold_name};
+use super::{Column, Hint, Rank, Timestamp, Type, fold_name};
+
+/// The column by which a database table that has no key is mirrored: a hash of the row's values.
+pub const ROW_HASH: &str = "_row";
 
 /// What a keyed table records of itself, in its properties.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,6 +33,18 @@ pub struct Keying {
     /// Its events' message keys have had exactly the key's columns.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub sent: bool,
+    /// It has had a change that was not of a snapshot.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub streamed: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub hints: Vec<Hint>,
+}
+
+impl Keying {
+    /// Whether its database table has no key, so that equal rows may be there many times.
+    pub fn is_keyless(&self) -> bool {
+        self.key == [ROW_HASH] && self.style == Some(Style::Enveloped) && !self.sent
+    }
 }
 
 /// The form of a table's changes. It decides whether a tombstone deletes, or only follows a delete.
@@ -67,9 +82,16 @@ impl KeyHash {
         Self(xxh3_128(&value.to_le_bytes()))
     }
 
-    /// One for each row. Integers hash alike at every width, so a column may be widened.
-    pub fn of_rows(columns: &[ArrayRef], mut each: impl FnMut(usize, Self)) -> Result<()> {
+    /// Whether a key's hash is [that of its number](Self::of_long).
+    pub fn is_of_long(key: &[Column]) -> bool {
+        matches!(key, [only] if only.kind == Type::Long && former_types(only).is_empty())
+    }
+
+    /// One for each row. A value hashes as it did in the first of its column's types that held it, so markers
+    /// outlive a change of type.
+    pub fn of_rows(columns: &[ArrayRef], key: &[Column], mut each: impl FnMut(usize, Self)) -> Result<()> {
         if let [only] = columns
+            && Self::is_of_long(key)
             && let Some(values) = only.as_primitive_opt::<Int64Type>().filter(|values| values.null_count() == 0)
         {
             for (row, value) in values.values().iter().enumerate() {
@@ -77,7 +99,8 @@ impl KeyHash {
             }
             return Ok(());
         }
-        let spellers = columns.iter().map(speller).collect::<Result<Vec<_>>>()?;
+        let spellers = columns.iter().zip(key).map(|(values, column)| first_speller(values, former_types(column)));
+        let spellers = spellers.collect::<Result<Vec<_>>>()?;
         let mut bytes = Vec::new();
         for row in 0..columns.first().map_or(0, Array::len) {
             bytes.clear();
@@ -90,26 +113,49 @@ impl KeyHash {
     }
 }
 
-type Speller<'a> = Box<dyn Fn(usize, &mut Vec<u8>) + 'a>;
+type Speller = Box<dyn Fn(usize, &mut Vec<u8>)>;
 
-fn speller(values: &ArrayRef) -> Result<Speller<'_>> {
-    fn integer<'a>(value: impl Fn(usize) -> i64 + 'a) -> Speller<'a> {
-        Box::new(move |row, out| out.extend(value(row).to_le_bytes()))
-    }
-    fn sized<'a>(value: impl Fn(usize) -> &'a [u8] + 'a) -> Speller<'a> {
-        Box::new(move |row, out| {
-            out.extend((value(row).len() as u32).to_le_bytes());
-            out.extend_from_slice(value(row));
-        })
+/// Integers hash alike at every width.
+fn former_types(column: &Column) -> &[Type] {
+    if column.kind.integer_digits().is_some() { &[] } else { &column.notes.former_types }
+}
+
+fn first_speller(values: &ArrayRef, former_types: &[Type]) -> Result<Speller> {
+    let Some((last, earlier)) = former_types.split_last() else { return speller(values) };
+    let former = arrow_cast::cast(values, &last.arrow_type(&Column::arrow_field))?;
+    let (again, own) = (speller(&arrow_cast::cast(&former, values.data_type())?)?, speller(values)?);
+    let first = first_speller(&former, earlier)?;
+    Ok(Box::new(move |row, out| {
+        let start = out.len();
+        own(row, out);
+        let end = out.len();
+        again(row, out);
+        let was_held = former.is_valid(row) && out[start..end] == out[end..];
+        out.truncate(if was_held { start } else { end });
+        if was_held {
+            first(row, out);
+        }
+    }))
+}
+
+fn speller(values: &ArrayRef) -> Result<Speller> {
+    fn sized(bytes: &[u8], out: &mut Vec<u8>) {
+        out.extend((bytes.len() as u32).to_le_bytes());
+        out.extend_from_slice(bytes);
     }
     Ok(match values.data_type() {
-        DataType::Boolean => integer(|row| values.as_boolean().value(row).into()),
-        DataType::Int8 => integer(|row| values.as_primitive::<Int8Type>().value(row).into()),
-        DataType::Int16 => integer(|row| values.as_primitive::<Int16Type>().value(row).into()),
-        DataType::Int32 => integer(|row| values.as_primitive::<Int32Type>().value(row).into()),
-        DataType::Int64 => integer(|row| values.as_primitive::<Int64Type>().value(row)),
-        DataType::Utf8 => sized(|row| values.as_string::<i32>().value(row).as_bytes()),
-        DataType::Binary => sized(|row| values.as_binary::<i32>().value(row)),
+        DataType::Boolean | DataType::Int8 | DataType::Int16 | DataType::Int32 | DataType::Int64 => {
+            let values = arrow_cast::cast(values, &DataType::Int64)?.as_primitive::<Int64Type>().clone();
+            Box::new(move |row, out| out.extend(values.value(row).to_le_bytes()))
+        }
+        DataType::Utf8 => {
+            let values = values.as_string::<i32>().clone();
+            Box::new(move |row, out| sized(values.value(row).as_bytes(), out))
+        }
+        DataType::Binary => {
+            let values = values.as_binary::<i32>().clone();
+            Box::new(move |row, out| sized(values.value(row), out))
+        }
         other => {
             let Some(width) = other.primitive_width() else { bail!("a key cannot be of type {other}") };
             let data = values.to_data();
@@ -137,6 +183,8 @@ pub struct KeyState {
     pub doubles: Vec<RowAddress>,
     /// Its changes that went to the dead letters.
     pub held: Vec<Rank>,
+    /// In a table with no key: each of its equal rows, and the positions that have added or removed one.
+    pub equals: Vec<(Rank, Option<RowAddress>)>,
 }
 
 impl KeyState {

@@ -3,12 +3,15 @@
 mod app_id;
 mod batch;
 mod column;
+mod hint;
 mod key;
 mod letter;
+mod notes;
 mod partition;
 mod progress;
 mod provenance;
 mod rank;
+mod recipe;
 mod time_unit;
 mod timeline;
 mod timestamp;
@@ -18,14 +21,17 @@ pub use app_id::{
     StreamId, TableField,
 };
 pub use batch::{Batch, Message, Origin};
-pub use column::{Column, Type, UTC, VARIANT, arrow_fields, column_name, fold_name, fold_names};
-pub use key::{Floors, KeyHash, KeyState, Keying, RowAddress, Style};
+pub use column::{Column, Type, UTC, VARIANT, arrow_fields, column_name, fold_name, fold_names, is_near_miss};
+pub use hint::{Hint, OlderRows};
+pub use key::{Floors, KeyHash, KeyState, Keying, ROW_HASH, RowAddress, Style};
 pub use letter::{DeadLetter, Wrapping};
+pub use notes::Notes;
 pub use partition::{Derivation, Partition, TimePart};
 pub use progress::{Identity, MessageId, Progress, Receipt};
 pub use provenance::{Attributes, Provenance};
 pub use rank::{ARRIVAL, OVERLAP, Order, POSITION, RANK_COLUMNS, Rank, SNAPSHOT};
-pub use time_unit::TimeUnit;
+pub use recipe::{Recipe, shell_word};
+pub use time_unit::{DateOrder, TimeUnit};
 pub use timeline::{BINLOG_FILE_BITS, Head, Logged, Timeline};
 pub use timestamp::{CLOCK_MARGIN, Timestamp};
 

@@ -101,10 +101,11 @@ impl Appender {
         let ((decoded, split), tally) = (*rows, &mut self.rows.tally);
         let (rows, rescued, dead_letters) =
             (decoded.rows.num_rows() as u64, decoded.rescued as u64, decoded.letters.len() as u64);
-        tally.counts += Counts { rows, taken: rows, rescued, dead_letters, ..Counts::default() };
+        tally.counts +=
+            Counts { filtered: decoded.filtered as u64, rows, taken: rows, rescued, dead_letters, ..Counts::default() };
         self.letter_bytes += decoded.letters.iter().map(DeadLetter::memory).sum::<usize>();
         tally.letters.extend(decoded.letters);
-        tally.ignored.extend(decoded.ignored);
+        tally.remarks.extend(decoded.remarks);
         self.rows.files.push(split).await
     }
 

@@ -1,9 +1,11 @@
 //! A pipeline's settings.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::selection::Selection;
 use crate::delta::Store;
+use crate::format::Pattern;
 use crate::sink::{Address, Budgets, TableOptions, Tables};
 
 #[derive(Clone, Debug)]
@@ -15,6 +17,17 @@ pub struct Config {
 }
 
 impl Config {
+    /// Gives some of many tables options of their own. The first pattern that matches holds.
+    pub fn add_tables(&mut self, tables: Vec<(String, TableOptions)>) {
+        let drops = tables.iter().map(|(pattern, own)| (Pattern::new(pattern), own.decode.drop.clone()));
+        Arc::make_mut(&mut self.table.decode).table_drops = drops.collect();
+        for (pattern, mut own) in tables {
+            Arc::make_mut(&mut own.decode).table_drops.clone_from(&self.table.decode.table_drops);
+            (own.is_passing, own.reconfigures) = (self.table.is_passing, self.table.reconfigures);
+            self.table.recipe.tables.push((pattern.clone(), own.recipe.clone()));
+            self.selection.options.push((Pattern::new(&pattern), Arc::new(own)));
+        }
+    }
     /// `store` is that of the address's location.
     pub async fn open(&self, address: &Address, store: Store, dead_letters: Option<Store>) -> anyhow::Result<Tables> {
         Tables::open(address, store, dead_letters, self.table.clone(), Budgets::new(self.memory.spare())).await

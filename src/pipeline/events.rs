@@ -36,6 +36,8 @@ pub struct Router {
 pub struct Shares {
     pub root: Events,
     pub routed: BTreeMap<String, Routed>,
+    /// The changes of tables that are not wanted.
+    pub filtered: u64,
 }
 
 /// What a batch will take if each message is one event.
@@ -103,7 +105,9 @@ impl Router {
         events.iter_mut().for_each(|event| self.stamp(event, now));
         let reader = &*self.reader;
         if reader.selection.is_narrowing() {
+            let offered = events.len();
             events.retain_mut(|event| reader.admit(event));
+            shares.filtered += (offered - events.len()) as u64;
         }
         let Some(template) = &self.template else {
             shares.root.append(events);

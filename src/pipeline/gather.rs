@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::append::{Appender, Rows};
 use super::events::{self, Router, Shares};
 use super::intake::Intake;
-use crate::format::{Certainty, Parsed, Retry, avro};
+use crate::format::{Certainty, Options, Parsed, Retry, Survey, avro};
 use crate::meter::Meter;
 use crate::model::{Batch, DeadLetter, Progress};
 use crate::runtime::{Permit, World};
@@ -38,6 +38,8 @@ pub struct Gatherer {
     pub parquet_bytes: usize,
     /// The most messages to decode at a time. Lowered when they prove too large as Arrow, and raised by each commit.
     pub batch_messages: usize,
+    pub options: Arc<Options>,
+    pub survey: Survey,
 }
 
 /// A flush that is still open.
@@ -80,12 +82,13 @@ impl Open {
     }
 
     pub fn into_flush(self) -> Flush {
+        let filtered = if let Content::Events(shares, ..) = &self.content { shares.filtered } else { 0 };
         let (root, routed) = match self.content {
             Content::Rows(appender) => (Share::Rows(Box::new(appender.rows)), BTreeMap::new()),
             Content::Discarded(nothing) => (Share::Rows(nothing), BTreeMap::new()),
             Content::Events(shares, ..) => (Share::Events(shares.root), shares.routed),
         };
-        Flush { messages: self.messages, progress: self.progress, root, routed, permit: self.permit }
+        Flush { messages: self.messages, progress: self.progress, filtered, root, routed, permit: self.permit }
     }
 }
 
@@ -164,7 +167,10 @@ impl Gatherer {
     }
 
     /// Has a worker thread decode a batch, which comes after `before` of the flush's messages.
-    fn start(&self, flush: &mut Open, batch: Batch, before: usize) {
+    fn start(&mut self, flush: &mut Open, batch: Batch, before: usize) {
+        if !self.survey.is_done() {
+            self.survey.see(&batch, &self.options);
+        }
         let (bytes, piece) = match (&flush.content, &self.router) {
             (Content::Rows(appender), _) => {
                 let (bytes, plan) = (batch.memory() + batch.payload_size() * (ROW_COPIES - 1), appender.plan());

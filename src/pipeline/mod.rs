@@ -29,6 +29,7 @@ use self::intake::Intake;
 use self::opener::Tools;
 pub use self::selection::Selection;
 use crate::delta::Definition;
+use crate::format::Survey;
 use crate::lookup::{Documents, Registry};
 use crate::meter::Meter;
 use crate::model::{DeadLetter, MessageId, Progress};
@@ -39,6 +40,8 @@ use crate::source::Source;
 /// How long a key change's create waits for its delete, which may be in another partition.
 const LINGER: Duration = Duration::from_secs(2);
 
+/// How many flushes with no message a preview reads past.
+const EMPTY_FLUSHES: usize = 100;
 /// What is done with the source's messages.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Intent {
@@ -69,6 +72,8 @@ pub struct Pipeline {
     owed: HashSet<MessageId>,
     /// The bad record that ends the run once the flush before it has landed.
     halted: Option<DeadLetter>,
+    /// What was wrong with the first dead letter.
+    pub first_error: Option<String>,
 }
 
 impl Pipeline {
@@ -87,7 +92,10 @@ impl Pipeline {
         let tools = Tools { world: world.clone(), options: options.clone(), registry: lookups.registry };
         let gatherer = Gatherer {
             intake: Intake::new(source, &config, stop.clone(), meter.clone(), tools.clone()),
-            router: needs_events.then(|| Router::new(options, config.selection.clone(), tables.template().cloned())),
+            router: needs_events
+                .then(|| Router::new(options.clone(), config.selection.clone(), tables.template().cloned())),
+            options,
+            survey: tables.survey(config.selection.options.iter().map(|(_, own)| &**own)),
             budgets: tables.budgets().clone(),
             meter: meter.clone(),
             world,
@@ -95,7 +103,8 @@ impl Pipeline {
             batch_messages: usize::MAX,
         };
         let (upkeep, documents) = (Upkeep::new(meter.clone()), lookups.documents);
-        Ok(Self { config, tools, gatherer, tables, upkeep, stop, documents, meter, owed: HashSet::new(), halted: None })
+        let (owed, halted, first_error) = Default::default();
+        Ok(Self { config, tools, gatherer, tables, upkeep, stop, documents, meter, owed, halted, first_error })
     }
 
     /// Drops the source for another, which starts with the `owed` messages. Keeps what is known of the tables.
@@ -129,6 +138,35 @@ impl Pipeline {
             .collect())
     }
 
+    /// Gathers one flush, and says what would come of it. Nothing is written, and no message is acknowledged.
+    pub async fn preview(&mut self) -> Result<Tally> {
+        let (options, template) = (self.tools.options.clone(), self.tables.template().cloned());
+        // Events keep their rows until the commit.
+        self.gatherer.router = Some(Router::new(options, self.config.selection.clone(), template));
+        self.tables.write_nothing();
+        let sample = async {
+            self.restart().await?;
+            let (mut positions, mut empty_flushes) = (self.tables.resume_from().clone(), 0);
+            loop {
+                let flush = self.gather(None, Intent::Rehearse).await?;
+                match self.land(flush, Intent::Rehearse).await?.0 {
+                    Outcome::Redo(redo) => self.redo(redo).await?,
+                    Outcome::Landed { tally, progress, .. } => {
+                        self.gatherer.intake.release();
+                        if !self.goes_on().await? || tally.counts.messages > 0 || empty_flushes == EMPTY_FLUSHES {
+                            return Ok(tally);
+                        }
+                        // A stream may give no messages until its positions have moved, as past a closed shard.
+                        positions.extend(progress.positions);
+                        self.gatherer.intake.source.committed(Vec::new(), &positions);
+                        empty_flushes += 1;
+                    }
+                }
+            }
+        };
+        let outcome = sample.await;
+        self.gatherer.intake.source.close().await.and(outcome)
+    }
     /// Takes messages until the source ends.
     pub async fn run(&mut self, intent: Intent) -> Result<()> {
         let _buffer = self.tables.budgets().whole.permit(self.gatherer.intake.source.buffer_bytes());
@@ -136,7 +174,7 @@ impl Pipeline {
         // Even after a failure, what was committed is acknowledged.
         let outcome = outcome.and(self.gatherer.intake.source.close().await);
         if outcome.is_ok() {
-            self.attend_to_upkeep();
+            self.attend_to_upkeep(intent);
             tokio::select! {
             biased;
             () = self.stop.cancelled() => {}
@@ -167,8 +205,8 @@ impl Pipeline {
         outcome
     }
 
-    fn attend_to_upkeep(&mut self) {
-        if self.config.flush.cadence == Cadence::Continuous {
+    fn attend_to_upkeep(&mut self, intent: Intent) {
+        if self.config.flush.cadence == Cadence::Continuous && intent == Intent::Land {
             let next = self.upkeep.attend(&self.tables);
             self.gatherer.intake.wake_at =
                 next.and_then(|next| Instant::now().checked_add(next.since(self.tools.world.now())));
@@ -179,7 +217,7 @@ impl Pipeline {
         self.restart().await?;
         let mut ahead = None;
         loop {
-            self.attend_to_upkeep();
+            self.attend_to_upkeep(intent);
             let flush = self.gather(ahead.take(), intent).await?;
             let (outcome, next) = self.land(flush, intent).await?;
             match outcome {
@@ -217,13 +255,17 @@ impl Pipeline {
     /// Completes the flush that has been read ahead, or a new one.
     async fn gather(&mut self, ahead: Option<Open>, intent: Intent) -> Result<Flush> {
         let mut flush = ahead.map_or_else(|| self.open(self.tables.root().definition(), None, intent), Ok)?;
-        while !self.gatherer.complete(&mut flush).await? {
+        // A slip is the likelier cause of a failure, and comes with its cure.
+        while !self.gatherer.complete(&mut flush).await.or_else(|error| self.gatherer.survey.judge().and(Err(error)))? {
             let (basis, target) = match flush.into_content() {
                 Content::Rows(appender) => (appender.rows.basis, Some(appender.target)),
                 _ => (self.tables.root().definition().cloned(), None),
             };
             self.gatherer.intake.replay(self.tables.resume_from()).await?;
             flush = self.open(basis.as_ref(), target, intent)?;
+        }
+        if self.gatherer.survey.judge()? {
+            self.gatherer.survey = Survey::default();
         }
         self.halted = flush.halted.take().or(self.halted.take());
         Ok(flush.into_flush())
@@ -310,12 +352,13 @@ impl Pipeline {
         intake.source.committed(ids, self.tables.root().positions());
         intake.release();
         self.meter.landed(tally.counts);
+        self.first_error = self.first_error.take().or_else(|| Some(tally.letters.first()?.error.clone()));
         tally.log_letters(self.tables.dead_letters().name());
         if tally.counts.commits > 0 {
             self.meter.update(|health| health.is_failing = false);
             self.gatherer.batch_messages = self.gatherer.batch_messages.saturating_mul(2);
         }
-        self.tables.tidy(tally.counts.commits > 0).await?;
+        self.tables.tidy(tally.counts.commits > 0, &self.meter).await?;
         if let Some(letter) = self.halted.take() {
             bail!("{letter}; stopped before this record, as --on-bad-record fail asks");
         }

@@ -2,8 +2,10 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::infer::{Inference, MAX_COLUMNS};
-use crate::model::{Column, Partition, RANK_COLUMNS, Type, fold_name};
+use super::declared::{Rename, declare};
+use super::evolve::{evolve, reconcile};
+use super::infer::{Inference, MAX_COLUMNS, Powers};
+use crate::model::{Column, DateOrder, Partition, RANK_COLUMNS, Type, fold_name};
 
 pub const RESCUED: &str = "_rescued_data";
 pub const SOURCE: &str = "_source";
@@ -13,10 +15,19 @@ pub const DS: &str = "ds";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum SchemaChanges {
+    /// As `Add`, and types follow their source.
     #[default]
+    Follow,
     Add,
     Ignore,
     Reject,
+}
+
+impl SchemaChanges {
+    /// Whether new fields get columns, and misfits are rescued.
+    pub fn adds(self) -> bool {
+        matches!(self, Self::Follow | Self::Add)
+    }
 }
 
 /// What the user's options say of a table's columns.
@@ -25,6 +36,10 @@ pub struct SchemaSettings {
     pub changes: SchemaChanges,
     /// The columns of `--schema`.
     pub declared: Vec<Column>,
+    pub renames: Vec<Rename>,
+    pub date_order: Option<DateOrder>,
+    /// `--time-unit` speaks for every column.
+    pub has_time_unit: bool,
     /// A record is one value, and has no fields.
     pub is_raw: bool,
     pub has_source: bool,
@@ -37,10 +52,11 @@ pub struct Target {
     /// The settled columns, then the inferred ones.
     pub columns: Vec<Column>,
     pub partitions: Vec<Partition>,
-    /// The table's columns and those that the user has named. Their types do not change.
+    /// The table's columns and those that the user has named. Their types change only by a rewrite.
     pub settled: Vec<Column>,
-    /// `None` when no column may be added.
-    inference: Option<Inference>,
+    /// The table's alone.
+    stored: Vec<Column>,
+    inference: Inference,
     has_rescue_column: bool,
 }
 
@@ -52,52 +68,48 @@ impl Target {
         if table.is_empty() {
             settled.clone_from(&settings.declared);
         }
-        declare(&mut settled, &settings.declared, "")?;
-        let mut add = |name: &str, kind: Type| {
-            let index = Column::find(&settled, name).unwrap_or_else(|| {
-                settled.push(Column::new(name, kind));
-                settled.len() - 1
-            });
-            settled[index].kind.clone()
-        };
+        settings.renames.iter().for_each(|rename| _ = rename.apply(&mut settled));
+        declare(&mut settled, &settings.declared, "", false)?;
         if settings.is_raw {
-            let kind = add(RAW_VALUE, Type::Binary);
+            let kind = add(&mut settled, RAW_VALUE, Type::Binary);
             ensure!(
                 matches!(kind, Type::Binary | Type::String),
                 "--format raw needs \"{RAW_VALUE}\" to be binary or string, and it is {kind}"
             );
         }
-        for partition in &partitions {
-            if let Some(derivation) = &partition.derivation {
-                add(&partition.column, derivation.part.column_type());
-            }
-        }
+        declare_partitions(&mut settled, &partitions);
         if settings.has_source {
-            let kind = add(SOURCE, source_type());
+            let kind = add(&mut settled, SOURCE, source_type());
             ensure!(
                 kind.to_string() == source_type().to_string(),
                 "the table has its own column \"{SOURCE}\"; leave out --metadata"
             );
         }
-        if let Some(index) = Column::find(&settled, RESCUED).filter(|_| settings.changes == SchemaChanges::Add) {
+        if let Some(index) = Column::find(&settled, RESCUED).filter(|_| settings.changes.adds()) {
             ensure!(
                 settled[index].kind == Type::String,
                 "\"{RESCUED}\" must be a string column; rename it, or use --schema-changes ignore"
             );
         }
 
-        let infers = !settings.is_raw && (settings.changes == SchemaChanges::Add || table.is_empty());
-        let inference = infers.then(|| inference(&settled, &settings));
-        Ok(Self { settings, columns: settled.clone(), partitions, settled, inference, has_rescue_column: false })
+        let (stored, inference) = (table.to_vec(), inference(&settled, table, &settings));
+        let mut target =
+            Self { settings, columns: Vec::new(), partitions, settled, stored, inference, has_rescue_column: false };
+        target.refresh();
+        Ok(target)
     }
 
     pub fn may_grow(&self) -> bool {
-        self.inference.as_ref().is_some_and(|inference| !inference.is_full())
+        self.inference.may_grow()
+    }
+
+    pub fn follows(&self) -> bool {
+        self.settings.changes == SchemaChanges::Follow
     }
 
     /// Lets inference see a JSON object. False if the text is anything else. Call [`Self::refresh`] after the last.
     pub fn observe(&mut self, record: &[u8]) -> bool {
-        self.inference.as_mut().is_none_or(|inference| inference.observe(record, &self.settled))
+        self.inference.observe(record)
     }
 
     pub fn infer<'a>(&mut self, records: impl IntoIterator<Item = &'a [u8]>) {
@@ -105,26 +117,45 @@ impl Target {
         self.refresh();
     }
 
-    /// Whether [`Self::suggest`] would add any of the columns.
-    pub fn lacks<'c>(&self, mut columns: impl Iterator<Item = &'c Column>) -> bool {
-        let is_reserved = |column: &Column| reserved(&self.settings).contains(&&*fold_name(&column.name));
-        self.may_grow()
-            && columns.any(|column| Column::find(&self.columns, &column.name).is_none() && !is_reserved(column))
+    /// Whether [`Self::suggest`] would change anything.
+    pub fn lacks<'c>(&self, columns: impl Iterator<Item = &'c Column>) -> bool {
+        self.evolved(columns) != self.columns
     }
 
     /// Fixes the types that have been inferred so far.
     pub fn settle(&mut self) {
         self.settled.clone_from(&self.columns);
-        self.inference = self.inference.take().map(|_| inference(&self.settled, &self.settings));
+        self.inference = inference(&self.settled, &self.stored, &self.settings);
     }
 
-    /// Adds the columns that it lacks, as far as inference would have.
-    pub fn suggest(&mut self, columns: Vec<Column>) {
-        let mut names: foldhash::HashSet<_> = self.columns.iter().map(|column| fold_name(&column.name)).collect();
-        names.extend(reserved(&self.settings).into_iter().map(str::to_owned));
-        let room = if self.inference.is_some() { MAX_COLUMNS.saturating_sub(self.columns.len()) } else { 0 };
-        self.columns.extend(columns.into_iter().filter(|column| names.insert(fold_name(&column.name))).take(room));
-        self.settle();
+    /// Follows one schema of the source's own.
+    pub fn suggest<'c>(&mut self, columns: impl Iterator<Item = &'c Column>) {
+        let evolved = self.evolved(columns);
+        if evolved != self.columns {
+            self.columns = evolved;
+            self.settle();
+            self.refresh();
+        }
+    }
+
+    fn evolved<'c>(&self, incoming: impl Iterator<Item = &'c Column>) -> Vec<Column> {
+        let (mut columns, reserved, powers) =
+            (self.columns.clone(), reserved(&self.settings), powers(&self.stored, &self.settings));
+        let incoming: Vec<_> = incoming.filter(|column| !reserved.contains(&&*fold_name(&column.name))).collect();
+        let mut room = if powers.adds { MAX_COLUMNS.saturating_sub(columns.len()) } else { 0 };
+        evolve(&mut columns, &incoming, powers, &mut room);
+        if columns.len() > self.columns.len() {
+            self.settings.renames.iter().for_each(|rename| _ = rename.apply(&mut columns));
+            self.merge_new(&mut columns);
+        }
+        reconcile(&mut columns, &self.stored, false);
+        columns
+    }
+
+    /// The table has neither name of a renamed column, and a flush has brought both.
+    fn merge_new(&self, columns: &mut Vec<Column>) {
+        let new = columns.split_off(self.stored.len());
+        columns.extend(super::granted(&new));
     }
 
     /// A target of the key's columns alone, which refuses whatever does not fit them.
@@ -137,7 +168,8 @@ impl Target {
         let columns = names.iter().map(column).collect::<Result<Vec<_>>>()?;
         let partitions = self.partitions.iter().filter(|partition| Column::find(&columns, &partition.column).is_some());
         let partitions = partitions.map(|partition| Partition { derivation: None, ..partition.clone() }).collect();
-        Self::new(SchemaSettings { changes: SchemaChanges::Reject, ..SchemaSettings::default() }, &columns, partitions)
+        let settings = SchemaSettings { changes: SchemaChanges::Reject, ..SchemaSettings::default() };
+        Self::new(SchemaSettings { has_time_unit: self.settings.has_time_unit, ..settings }, &columns, partitions)
     }
 
     pub fn add_rescue_column(&mut self) -> Result<()> {
@@ -148,10 +180,23 @@ impl Target {
     }
 
     pub fn refresh(&mut self) {
-        self.columns =
-            self.inference.as_ref().map_or_else(|| self.settled.clone(), |inference| inference.columns(&self.settled));
+        let derivations = self.partitions.iter().filter_map(|partition| partition.derivation.as_ref());
+        let timed: Vec<_> = derivations.map(|derivation| &derivation.of[..]).collect();
+        self.columns = self.inference.columns(&timed);
+        if let Some(order) = self.settings.date_order {
+            let set = |column: &mut Column| column.notes_mut().date_order = Some(order);
+            timed.iter().for_each(|path| Column::at_mut(&mut self.columns, path).into_iter().for_each(set));
+            self.columns
+                .iter_mut()
+                .for_each(|it| it.visit(&mut |column| _ = column.kind.is_time().then(|| set(column))));
+        }
+        let has_rescued = self.follows() && Column::find(&self.stored, RESCUED).is_some();
+        reconcile(&mut self.columns, &self.stored, has_rescued);
         if self.has_rescue_column && Column::find(&self.columns, RESCUED).is_none() {
-            self.columns.push(Column::new(RESCUED, Type::String));
+            let mut column = Column::new(RESCUED, Type::String);
+            column.notes_mut().is_temporary =
+                self.columns.iter().flat_map(Column::walk).any(|column| column.notes.wanted_type.is_some());
+            self.columns.push(column);
         }
     }
 
@@ -194,8 +239,33 @@ fn reserved(settings: &SchemaSettings) -> Vec<&'static str> {
     [RESCUED].into_iter().chain(settings.has_source.then_some(SOURCE)).chain(ranks).collect()
 }
 
-fn inference(settled: &[Column], settings: &SchemaSettings) -> Inference {
-    Inference::new(settled, &reserved(settings))
+fn powers(stored: &[Column], settings: &SchemaSettings) -> Powers {
+    let adds = !settings.is_raw && (settings.changes.adds() || stored.is_empty());
+    Powers { adds, follows: adds && settings.changes == SchemaChanges::Follow, settles_units: !settings.has_time_unit }
+}
+
+fn inference(settled: &[Column], stored: &[Column], settings: &SchemaSettings) -> Inference {
+    let (powers, expected) = (powers(stored, settings), settings.renames.iter().filter_map(Rename::expected));
+    let expected = expected.filter(|column| powers.adds && Column::find(settled, &column.name).is_none());
+    Inference::new(settled, expected.collect(), &reserved(settings), powers)
+}
+
+/// Gives the column's type, which is `kind` if it was missing.
+fn add(columns: &mut Vec<Column>, name: &str, kind: Type) -> Type {
+    let index = Column::find(columns, name).unwrap_or_else(|| {
+        columns.push_mut(Column::new(name, kind)).notes_mut().is_fixed = true;
+        columns.len() - 1
+    });
+    columns[index].kind.clone()
+}
+
+/// Adds the columns of the partitions that are derived.
+pub fn declare_partitions(columns: &mut Vec<Column>, partitions: &[Partition]) {
+    for partition in partitions {
+        if let Some(derivation) = &partition.derivation {
+            add(columns, &partition.column, derivation.part.column_type());
+        }
+    }
 }
 
 fn source_type() -> Type {
@@ -205,36 +275,4 @@ fn source_type() -> Type {
         Column::new("arrived", Type::Timestamp),
         Column::new("attributes", Type::map(Type::String, Type::String)),
     ])
-}
-
-/// Adds what `--schema` names to the table's columns.
-fn declare(columns: &mut Vec<Column>, declared: &[Column], path: &str) -> Result<()> {
-    for wanted in declared {
-        let path = format!("{path}{}", wanted.name);
-        match Column::find(columns, &wanted.name) {
-            Some(index) => declare_type(&mut columns[index].kind, &wanted.kind, &path)?,
-            None => {
-                ensure!(
-                    wanted.nullable,
-                    "cannot add \"{path}\" as NOT NULL to a table that exists; leave NOT NULL out of --schema"
-                );
-                columns.push(wanted.clone());
-            }
-        }
-    }
-    Ok(())
-}
-
-fn declare_type(kind: &mut Type, wanted: &Type, path: &str) -> Result<()> {
-    match (kind, wanted) {
-        (Type::Struct(columns), Type::Struct(declared)) => declare(columns, declared, &format!("{path}.")),
-        (kind @ Type::Array(_), Type::Array(_)) | (kind @ Type::Map(_), Type::Map(_)) => {
-            let mut pairs = kind.children_mut().iter_mut().zip(wanted.children());
-            pairs.try_for_each(|(column, wanted)| declare_type(&mut column.kind, &wanted.kind, path))
-        }
-        (kind, wanted) if kind == wanted => Ok(()),
-        (kind, wanted) => bail!(
-            "--schema says \"{path}\" is {wanted}, but the table has it as {kind}; a column's type cannot change, so match it or use a new table"
-        ),
-    }
 }

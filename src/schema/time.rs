@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 
 use chrono::{DateTime, Datelike, NaiveDate, NaiveTime, Timelike};
 
-use crate::model::TimePart;
+use crate::model::{DateOrder, TimePart};
 
 pub const DAY_MICROS: i64 = 86_400_000_000;
 /// Years 1 to 9999, which every engine can show.
@@ -69,9 +69,9 @@ fn offset_seconds(sign: u8, hours: &[u8], minutes: &[u8]) -> Option<i64> {
     }
 }
 
-/// A time in any usual spelling that has only one meaning.
-pub fn timestamp(text: &[u8]) -> Option<i64> {
-    let (days, time_of_day, offset) = spelled(text)?;
+/// A time in any usual spelling. With no `order`, that is one in which day and month cannot be confused.
+pub fn timestamp(text: &[u8], order: Option<DateOrder>) -> Option<i64> {
+    let (days, time_of_day, offset) = spelled(text, order)?;
     Some(days * DAY_MICROS + time_of_day - offset * 1_000_000).filter(|micros| MICROS.contains(micros))
 }
 
@@ -79,18 +79,30 @@ pub fn timestamp(text: &[u8]) -> Option<i64> {
 pub fn is_finer_than_micros(text: &[u8]) -> bool {
     let fraction = text.rsplit(|byte| matches!(byte, b'.' | b',')).next().filter(|rest| rest.len() < text.len());
     let mut digits = fraction.unwrap_or_default().iter().take_while(|byte| byte.is_ascii_digit()).skip(6);
-    digits.any(|digit| *digit != b'0') && timestamp(text).is_some()
+    digits.any(|digit| *digit != b'0') && timestamp(text, None).is_some()
 }
 
 /// A date in days since the epoch. It may come with a time, if that is midnight.
-pub fn date(text: &[u8]) -> Option<i64> {
-    spelled(text).filter(|(_, time_of_day, _)| *time_of_day == 0).map(|(days, ..)| days)
+pub fn date(text: &[u8], order: Option<DateOrder>) -> Option<i64> {
+    spelled(text, order).filter(|(_, time_of_day, _)| *time_of_day == 0).map(|(days, ..)| days)
+}
+
+/// Whether the text starts as `01/02` or `1-2` does.
+pub fn may_need_order(text: &[u8]) -> bool {
+    matches!(text.trim_ascii_start(), [b'0'..=b'9', b'/' | b'-', ..] | [b'0'..=b'9', b'0'..=b'9', b'/' | b'-', ..])
+}
+
+/// The order in which alone the text is a time.
+pub fn order_shown(text: &[u8]) -> Option<DateOrder> {
+    let is_time = |order: &DateOrder| may_need_order(text) && timestamp(text, Some(*order)).is_some();
+    let mut orders = [DateOrder::Dmy, DateOrder::Mdy].into_iter().filter(is_time);
+    orders.next().filter(|_| orders.next().is_none())
 }
 
 /// Days, microseconds into the day, and the zone's offset in seconds.
-fn spelled(text: &[u8]) -> Option<(i64, i64, i64)> {
+fn spelled(text: &[u8], order: Option<DateOrder>) -> Option<(i64, i64, i64)> {
     let text = std::str::from_utf8(text).ok().filter(|text| text.len() <= 64)?.trim();
-    let Some((date, rest)) = leading_date(text) else {
+    let Some((date, rest)) = leading_date(text, order) else {
         let time = DateTime::parse_from_rfc2822(text).ok()?;
         let micros = i64::from(time.num_seconds_from_midnight()) * 1_000_000;
         return Some((epoch_days(time.date_naive()), micros, i64::from(time.offset().local_minus_utc())));
@@ -108,7 +120,7 @@ fn spelled(text: &[u8]) -> Option<(i64, i64, i64)> {
     Some((epoch_days(date), micros, offset))
 }
 
-fn leading_date(text: &str) -> Option<(NaiveDate, &str)> {
+fn leading_date(text: &str, order: Option<DateOrder>) -> Option<(NaiveDate, &str)> {
     let with = |format: &str| {
         // chrono reads "24" as the year 24, where a person means 2024 or 1924.
         let whole_year = |date: &NaiveDate| text.contains(&format!("{:04}", date.year()));
@@ -127,6 +139,8 @@ fn leading_date(text: &str) -> Option<(NaiveDate, &str)> {
     formats.iter().find_map(|format| with(format)).or_else(|| {
         let either = |formats: [&str; 2]| formats.into_iter().find_map(with);
         match (either(["%d/%m/%Y", "%d-%m-%Y"]), either(["%m/%d/%Y", "%m-%d-%Y"])) {
+            (day_first, _) if order == Some(DateOrder::Dmy) => day_first,
+            (_, month_first) if order == Some(DateOrder::Mdy) => month_first,
             (Some(day_first), Some(month_first)) if day_first != month_first => None,
             (day_first, month_first) => day_first.or(month_first),
         }
@@ -187,7 +201,7 @@ mod tests {
             "Mon, 25 Mar 2024 15:05:00 +0100",
             "25/Mar/2024:07:05:00 -0700",
         ] {
-            assert_eq!(timestamp(text.as_bytes()), micros("2024-03-25T14:05:00Z"), "{text}");
+            assert_eq!(timestamp(text.as_bytes(), None), micros("2024-03-25T14:05:00Z"), "{text}");
         }
     }
 
@@ -196,10 +210,10 @@ mod tests {
         for text in
             ["01/02/2024", "25/03/24", "25.03.24", "2024-02-30", "2024-03-25 25:00", "2024-03-25 14:05 CST", "", "7"]
         {
-            assert_eq!(timestamp(text.as_bytes()), None, "{text}");
+            assert_eq!(timestamp(text.as_bytes(), None), None, "{text}");
         }
-        assert_eq!(date(b"2024-03-25T14:05:00Z"), None);
-        assert_eq!(date(b"1970-01-02 00:00:00+02:00"), Some(1));
+        assert_eq!(date(b"2024-03-25T14:05:00Z", None), None);
+        assert_eq!(date(b"1970-01-02 00:00:00+02:00", None), Some(1));
     }
 
     #[test]

@@ -52,18 +52,29 @@ impl TableWriter {
             let mut consumed_letters = progress.letters.clone();
             consumed_letters.retain(|id| self.role != Role::Routed || !shared.split_letters.contains(id));
             consumed_letters.sort_unstable();
+            let is_noted = self.table.layout().is_some_and(|table| {
+                let new = &staged.definition;
+                table.keying.hints != new.keying.hints || (new.awaits_rewrite() && table.columns != new.columns)
+            });
             if !is_needed
+                && !is_noted
                 && staged.tally.letters.is_empty()
                 && staged.merged.as_ref().is_none_or(|merged| merged.folded.changes_nothing())
             {
                 return Ok(Ok(Landed { tally: staged.tally, consumed_letters: Vec::new() }));
             }
 
+            // Options count as accepted only once records have been seen with them.
+            let is_accepted = shared.has_messages || self.options.reconfigures || self.predates_recipes();
+            if is_accepted && self.must_remember() {
+                staged.definition = self.with_recipe(&staged.definition)?;
+            }
             let mut proposal = self.propose(&mut staged, progress, &consumed_letters, shared).await?;
             proposal.stamp(tables.clone());
             let stale = match self.commit(proposal, &mut staged, shared).await? {
                 CommitOutcome::Stale(stale) => stale,
                 CommitOutcome::Committed(_) => {
+                    self.must_remember();
                     self.seen.extend(progress.positions.clone().into_iter().chain(tables.clone()));
                     if self.role == Role::Routed {
                         self.covered.extend(progress.positions.clone());
@@ -89,7 +100,9 @@ impl TableWriter {
             staged.tally.counts.duplicates += earlier.counts.duplicates;
             // What is done about bad records is decided for the flush as a whole.
             let is_judged = self.options.max_bad_share.is_some() && staged.tally.bad_records() > earlier.bad_records();
-            if is_judged || (self.options.decode.on_bad_record == OnBadRecord::Fail && !staged.tally.letters.is_empty())
+            if is_judged
+                || self.must_wait(&staged.definition)
+                || (self.options.decode.on_bad_record == OnBadRecord::Fail && !staged.tally.letters.is_empty())
             {
                 return Ok(Err(Stale::Layout));
             }
@@ -170,7 +183,7 @@ impl TableWriter {
                 && self.keys.floors(&self.table) == known.floors
                 && theirs.has_epochs_of(&known.timeline)
                 && ours.has_epochs_of(&known.timeline);
-            if !is_unchanged || effects.truncated.is_some() {
+            if !is_unchanged || effects.truncated.is_some() || !effects.removed.is_empty() || keying.is_keyless() {
                 return Ok(CommitOutcome::Stale(Stale::Files));
             }
             ours.head = ours.head.into_iter().chain(theirs.head).reduce(Head::reaching);
@@ -181,7 +194,7 @@ impl TableWriter {
     /// What follows a commit.
     async fn committed(&mut self, Staged { mut tally, merged, .. }: Staged, shared: &Shared<'_>) -> Result<Tally> {
         tally.counts.commits = 1;
-        self.warn_of_ignored(std::mem::take(&mut tally.ignored));
+        self.warn_of_fields(std::mem::take(&mut tally.remarks));
         let now = self.table.store().world.now();
         let happened =
             merged.as_ref().and_then(|merged| merged.events.iter().rev().find_map(|event| event.logged.time));

@@ -8,7 +8,7 @@ use super::index::KeyIndex;
 use super::writer::{Role, TableWriter};
 use crate::delta::Definition;
 use crate::format::{Cdc, Destination, Options};
-use crate::model::{Column, Partition, Style, fold_names};
+use crate::model::{Column, Partition, Style, fold_name, fold_names};
 use crate::schema::{SchemaChanges, Target};
 
 impl TableWriter {
@@ -22,7 +22,11 @@ impl TableWriter {
         };
         Ok(Destination {
             options: self.decode_options(basis),
-            changes: config.schema_changes.unwrap_or(if is_ours { SchemaChanges::Add } else { SchemaChanges::Ignore }),
+            changes: config.schema_changes.unwrap_or(if is_ours {
+                SchemaChanges::Follow
+            } else {
+                SchemaChanges::Ignore
+            }),
             columns: layout.map(|definition| definition.columns.clone()).unwrap_or_default(),
             partitions: partitions.with_context(|| self.refusal())?,
             keying: basis.map(|definition| definition.keying.clone()).unwrap_or_default(),
@@ -70,12 +74,22 @@ impl TableWriter {
         );
         definition.check_upsertable()?;
         if self.role == Role::Only && !options.key.is_empty() {
+            let renamed = |name: &String| {
+                let found = Column::find(&definition.columns, name).map(|index| definition.columns[index].name.clone());
+                let renames = options.renames.iter().filter(|rename| fold_name(&rename.new) == fold_name(name));
+                found
+                    .into_iter()
+                    .chain(renames.map(|rename| rename.old.concat()))
+                    .next()
+                    .unwrap_or_else(|| name.clone())
+            };
+            let key = Vec::from_iter(options.key.iter().map(renamed));
             ensure!(
-                keying.key.is_empty() || fold_names(&keying.key) == fold_names(&options.key),
+                keying.key.is_empty() || fold_names(&keying.key) == fold_names(&key),
                 "its key is {:?}, and --key says otherwise; match it, or use a new table",
                 keying.key
             );
-            if let Some(name) = options.key.iter().find(|name| Column::find(&definition.columns, name).is_none()) {
+            if let Some(name) = key.iter().find(|name| Column::find(&definition.columns, name).is_none()) {
                 bail!("the key's column {name:?} is not in the table; check --key");
             }
         }
@@ -94,12 +108,18 @@ impl TableWriter {
             for (partition, wanted) in partitions.iter_mut().zip(wanted) {
                 partition.derivation = partition.derivation.take().or_else(|| wanted.derivation.clone());
             }
-        } else if !wanted.is_empty() && self.role == Role::Only {
+        } else if !wanted.is_empty() && self.role == Role::Only && !self.is_repartitioned() {
             let names: Vec<_> = partitions.iter().map(|partition| partition.column.as_str()).collect();
             bail!(
-                "its partition columns are {names:?}, and --partition-by says otherwise; leave the option out, or use a new table"
+                "its partition columns are {names:?}, and --partition-by says otherwise; leave the option out, or change them with `alluvium rewrite --partition-by`"
             );
         }
         Ok(partitions)
+    }
+
+    /// The table was once right for this `--partition-by`, so a rewrite has changed it since.
+    fn is_repartitioned(&self) -> bool {
+        let own = self.options.recipe.values("partition-by");
+        !own.is_empty() && self.known_recipe().is_some_and(|known| known.values("partition-by") == own)
     }
 }

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use arrow_array::RecordBatch;
 
 use super::options::TableOptions;
 use crate::delta::{Definition, FileWriter};
-use crate::format::Events;
+use crate::format::{Events, Remark};
 use crate::meter::Counts;
 use crate::model::{DeadLetter, Progress};
 use crate::runtime::Permit;
@@ -20,6 +21,8 @@ const LOGGED_LETTERS: usize = 3;
 pub struct Flush {
     pub messages: usize,
     pub progress: Progress,
+    /// The changes of tables that are not wanted.
+    pub filtered: u64,
     pub root: Share,
     /// By their folders under the prefix.
     pub routed: BTreeMap<String, Routed>,
@@ -55,8 +58,17 @@ pub struct Appended {
 pub struct Tally {
     pub counts: Counts,
     pub letters: Vec<DeadLetter>,
-    /// The fields that were left out.
-    pub ignored: BTreeSet<String>,
+    pub remarks: BTreeSet<Remark>,
+    /// Of a flush that is only rehearsed.
+    pub samples: Vec<Sample>,
+}
+
+/// What a table would be, and the rows that it would get.
+pub struct Sample {
+    pub table: String,
+    pub is_new: bool,
+    pub definition: Arc<Definition>,
+    pub rows: Vec<RecordBatch>,
 }
 
 impl Tally {

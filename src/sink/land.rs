@@ -7,12 +7,12 @@ use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::commit::Record;
-use super::flush::{Flush, Share, Tally};
+use super::flush::{Flush, Sample, Share, Tally};
 
 use super::positions::{PositionCheck, receipts_of};
 use super::stage::{Allowances, Staged};
 use super::tables::{PARALLEL_TABLES, Tables};
-use super::writer::{Role, Shared};
+use super::writer::{Role, Shared, TableWriter};
 use crate::delta::{IdsToCheck, Stale};
 use crate::format::OnBadRecord;
 use crate::lookup::Documents;
@@ -69,7 +69,7 @@ impl From<Stale> for Outcome {
 
 impl Tables {
     pub async fn land(&mut self, flush: Flush, landing: Landing<'_>) -> Result<Outcome> {
-        let Flush { messages, mut progress, root: share, routed: shares, permit: _permit } = flush;
+        let Flush { messages, mut progress, filtered, root: share, routed: shares, permit: _permit } = flush;
         if let Some(ids) = IdsToCheck::new(&progress.messages) {
             let landed = self.root.table.already_landed(&ids).await?;
             if !landed.is_empty() {
@@ -84,11 +84,12 @@ impl Tables {
             return Ok(Outcome::Redo(Redo::Restart));
         }
 
-        let (mut met, Self { root, routed, letters, budgets, unrecorded, .. }) = (HashSet::new(), self);
+        let (mut met, Self { root, routed, letters, budgets, unrecorded, .. }) = (HashSet::new(), &mut *self);
         let root_events = if let Share::Events(events) = &share { Some(events) } else { None };
         let all_events = shares.values().map(|share| &share.events).chain(root_events).filter(|_| is_redrive);
         let shared = &Shared {
             documents: landing.documents,
+            has_messages: messages > 0,
             meter: landing.meter,
             letters,
             limits: budgets.writer_limits(landing.parquet_bytes, shares.len().min(PARALLEL_TABLES)),
@@ -128,7 +129,17 @@ impl Tables {
             Ok((staged, Some(root))) => (staged, root),
         };
 
-        let mut tally = Tally { counts: Counts { messages: messages as u64, ..Counts::default() }, ..Tally::default() };
+        let mut shares =
+            writers.iter_mut().map(|writer| &mut **writer).zip(&staged).chain([(&mut *root, &root_staged)]);
+        let waits = |(writer, staged): &(&mut TableWriter, &Staged)| writer.must_wait(&staged.definition);
+        if let Some((writer, staged)) = shares.find(waits).filter(|_| !landing.is_rehearsal) {
+            writer.wait_for_rewrite(&staged.definition, budgets).await?;
+            return Ok(Outcome::Redo(Redo::Replay));
+        }
+        drop(shares);
+
+        let counts = Counts { messages: messages as u64, filtered, ..Counts::default() };
+        let mut tally = Tally { counts, ..Tally::default() };
         let (all, mut judged) =
             (staged.iter().chain([&root_staged]), Tally { counts: tally.counts, ..Tally::default() });
         all.clone().for_each(|staged| judged.add(&staged.tally));
@@ -136,10 +147,21 @@ impl Tables {
             return Ok(Outcome::Redo(redo));
         }
         if landing.is_rehearsal {
+            let all = writers.iter().map(|writer| &**writer).zip(staged).chain([(&*root, root_staged)]);
+            for (writer, Staged { tally, definition, merged, .. }) in
+                all.filter(|(writer, _)| writer.role != Role::Root)
+            {
+                let (table, rows) =
+                    (writer.table.name().to_owned(), merged.map(|it| it.folded.rows).unwrap_or_default());
+                judged.samples.push(Sample { table, is_new: writer.table.layout().is_none(), definition, rows });
+                judged.remarks.extend(tally.remarks);
+            }
             return Ok(Outcome::Landed { tally: judged, progress, fitting });
         }
         root.options.max_bad_share.map_or(Ok(()), |most| judged.check_bad_share(most))?;
 
+        let unstreamed: Vec<_> =
+            writers.iter().filter(|writer| !writer.has_streamed()).filter_map(|writer| writer.folder.clone()).collect();
         let record = || Record::Routed(landing.check, &root.seen);
         let commits: Vec<_> =
             writers.iter_mut().zip(staged).map(|(writer, staged)| writer.land(staged, record(), shared)).collect();
@@ -157,6 +179,8 @@ impl Tables {
         if stale.is_none() {
             unrecorded.retain(|id, _| !root.seen.contains_key(id));
             let (mut tables, mut is_needed) = (unrecorded.clone(), messages > 0 && root_staged.merged.is_none());
+            is_needed |=
+                (messages > 0 || (root.options.reconfigures && root.table.version().is_some())) && root.must_remember();
             for writer in writers {
                 let entry = writer.entry_in_root();
                 is_needed |= !entry.is_empty() && writer.matches_root(&root.seen) != Some(true);
@@ -173,8 +197,13 @@ impl Tables {
                 Err(why) => stale = Some(why),
             }
         }
+        for folder in unstreamed {
+            if self.routed.get(&*folder).is_some_and(TableWriter::has_streamed) {
+                self.look_for_parent(&folder, landing.check).await?;
+            }
+        }
         let Some(stale) = stale else { return Ok(Outcome::Landed { tally, progress, fitting }) };
-        landing.meter.landed(Counts { messages: 0, ..tally.counts });
+        landing.meter.landed(Counts { messages: 0, filtered: 0, ..tally.counts });
         Ok(stale.into())
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::index::KeySettings;
 use crate::delta::{Chore, Table};
 use crate::format;
-use crate::model::{OnDataLoss, Partition};
+use crate::model::{OnDataLoss, Partition, Recipe};
 use crate::schema::SchemaChanges;
 
 #[derive(Clone, Debug)]
@@ -14,7 +14,7 @@ pub struct TableOptions {
     /// The pipeline's.
     pub name: String,
     pub decode: Arc<format::Options>,
-    /// `None` leaves it to the table: ours grow, and other engines' do not.
+    /// `None` leaves it to the table: ours follow their source, and other engines' do not.
     pub schema_changes: Option<SchemaChanges>,
     pub partition_by: Vec<Partition>,
     pub keys: KeySettings,
@@ -22,6 +22,14 @@ pub struct TableOptions {
     /// The share of a flush that may be dead letters or rescued, from 0 to 1.
     pub max_bad_share: Option<f64>,
     pub on_data_loss: OnDataLoss,
+    /// The options as they were written.
+    pub recipe: Recipe,
+    /// They hold for this run alone, so the table neither checks nor remembers them.
+    pub is_passing: bool,
+    /// The user stands by the options, whatever the table remembers and the records have.
+    pub reconfigures: bool,
+    /// It runs long enough to rewrite a table between its flushes, or beside them.
+    pub rewrites: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

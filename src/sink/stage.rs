@@ -8,7 +8,7 @@ use foldhash::HashSet;
 use serde_json::Value;
 
 use super::flush::{Appended, Tally};
-use super::index::DeletionVectors;
+use super::index::{DeletionVectors, KeyIndex};
 use super::positions::receipts_of;
 use super::writer::{Role, Shared, TableWriter};
 use crate::delta::{Definition, FileWriter, IdsToCheck};
@@ -18,7 +18,7 @@ use crate::merge::{Known, Lookup};
 use crate::meter::Counts;
 use crate::model::{KeyHash, RowAddress};
 use crate::runtime::Allowance;
-use crate::schema::RESCUED;
+use crate::schema::rescued::count_misfits;
 
 /// Short messages may need much memory: for the nulls of a wide table, and for long stored values.
 pub struct Allowances {
@@ -66,6 +66,7 @@ impl TableWriter {
 
     pub async fn stage(&mut self, mut events: Events, shared: &Shared<'_>, allowances: &Allowances) -> Result<Staged> {
         let offered = events.len();
+        self.check_recipe()?;
         if self.role == Role::Routed {
             self.remove_landed(&mut events).await?;
         }
@@ -83,12 +84,13 @@ impl TableWriter {
                 (Outcome::NeedsLookup(_), None) => bail!("a document is needed, and there is no --lookup"),
             }
         };
-        let rescued = folded.rows.iter().filter_map(|rows| rows.column_by_name(RESCUED));
+        self.settle_hints(&mut folded, &known).await?;
         let counts = Counts {
             rows: folded.rows.iter().map(|rows| rows.num_rows() as u64).sum(),
             duplicates: (offered - events.len()) as u64,
             dead_letters: folded.letters.len() as u64,
-            rescued: rescued.map(|values| (values.len() - values.null_count()) as u64).sum(),
+            rescued: folded.rows.iter().map(|rows| count_misfits(rows, &folded.columns) as u64).sum(),
+            filtered: folded.filtered as u64,
             outdated: folded.outdated as u64,
             taken: folded.applied as u64,
             ..Counts::default()
@@ -96,7 +98,8 @@ impl TableWriter {
         let tally = Tally {
             counts,
             letters: std::mem::take(&mut folded.letters),
-            ignored: std::mem::take(&mut folded.ignored),
+            remarks: std::mem::take(&mut folded.remarks),
+            samples: Vec::new(),
         };
         let (definition, mut known) = (self.definition_after(&folded)?, Arc::unwrap_or_clone(known));
         let (keys, read) = (decoder.batch().keys.clone(), std::mem::take(&mut known.rows).into_keys().collect());
@@ -133,7 +136,7 @@ impl TableWriter {
         shared: &Shared<'_>,
         allowance: &Arc<Allowance>,
     ) -> Result<Known> {
-        let (batch, dialect, key) = (decoder.batch(), decoder.dialect(), decoder.key());
+        let (batch, dialect, key) = (decoder.batch(), decoder.dialect(), &decoder.keying().key);
         if key.is_empty() {
             self.keys.follow_timeline(&self.table).await?
         } else {
@@ -147,7 +150,9 @@ impl TableWriter {
             floors: self.keys.floors(&self.table),
             ..Known::default()
         };
-        if !key.is_empty() {
+        if decoder.keying().is_keyless() {
+            (known.key_states, known.run) = (self.keys.equals(&batch.keys).await?, KeyIndex::run(&self.table));
+        } else if !key.is_empty() {
             known.key_states = self.keys.key_states(&batch.keys).await?;
             let (key_changes, mut positions) = (batch.key_change_positions(dialect), batch.displaced_positions(&known));
             positions.extend(&key_changes);
@@ -161,9 +166,10 @@ impl TableWriter {
 
     fn definition_after(&self, folded: &Folded) -> Result<Arc<Definition>> {
         let (basis, world) = (self.table.definition(), &self.table.store().world);
+        let is_noted = self.table.layout().is_some_and(|table| !folded.columns.starts_with(&table.columns));
         let mut definition = match self.role {
             Role::Root => return Definition::or_blank(basis, &[], world),
-            _ if folded.rows.is_empty() => Definition::or_blank(basis, &folded.columns, world)?,
+            _ if folded.rows.is_empty() && !is_noted => Definition::or_blank(basis, &folded.columns, world)?,
             _ => Definition::grown(basis, &folded.columns, &folded.partitions, world)?,
         };
         if !folded.keying.key.is_empty() && definition.keying != folded.keying {

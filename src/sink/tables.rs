@@ -14,6 +14,7 @@ use super::positions::PositionCheck;
 use super::route::{Address, Template};
 use super::writer::{Role, TableWriter};
 use crate::delta::{Definition, Store, Table, probe};
+use crate::meter::Meter;
 use crate::model::{OnDataLoss, Positions};
 use crate::runtime::Permit;
 use crate::schema::Target;
@@ -208,6 +209,7 @@ impl Tables {
 
     /// What a pipeline says of the root before it starts. Fails if the options do not fit it.
     pub fn introduce(&mut self) -> Result<()> {
+        self.root.check_recipe()?;
         self.target(self.root().definition())?;
         self.root.announce_upkeep();
         self.warn_of_trino();
@@ -215,17 +217,22 @@ impl Tables {
     }
 
     /// What can wait until a flush is acknowledged.
-    pub async fn tidy(&mut self, has_committed: bool) -> Result<()> {
+    pub async fn tidy(&mut self, has_committed: bool, meter: &Meter) -> Result<()> {
         self.warn_of_trino();
         if has_committed {
             self.root.table.checkpoint_if_due().await;
         }
         for writer in self.writers() {
             writer.keys.shrink().await?;
+            writer.tell_notices(meter).await?;
         }
         Ok(())
     }
 
+    /// Leaves even the dead letters that another writer has decided as they are.
+    pub fn write_nothing(&mut self) {
+        self.letters.get_mut().publishes = false;
+    }
     pub async fn finish_checkpoints(&mut self) {
         for writer in self.writers() {
             writer.table.finish_checkpoint().await;

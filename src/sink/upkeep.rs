@@ -12,14 +12,18 @@ use tokio::task::JoinSet;
 
 use super::budgets::Budgets;
 use super::letters::DeadLetters;
+use super::retype;
 use super::tables::Tables;
 use super::writer::Role;
-use crate::delta::{Chore, Effort, Packing, Retention, Store, Table};
+use crate::delta::{Chore, Definition, Effort, Packing, Retention, Store, Table};
 use crate::meter::Meter;
 use crate::model::Timestamp;
+use crate::runtime::Permit;
 
 /// What compaction aims at.
 pub const FILE_BYTES: usize = 128 << 20;
+/// Before a rewrite that was not done is looked into again.
+const BETWEEN_REWRITES: Duration = Duration::from_secs(3600);
 const WAIT_FOR_MEMORY: Duration = Duration::from_secs(10);
 
 struct Job {
@@ -38,11 +42,16 @@ pub struct Upkeep {
     running: JoinSet<()>,
     /// When each chore was last looked into, by its table's folder. There may have been nothing to do.
     looked: BTreeMap<(Option<String>, Chore), Timestamp>,
+    /// The tables that wait for a rewrite, which goes before any chore.
+    rewrites: VecDeque<Option<String>>,
+    /// What each table was when its last rewrite was called for, and when that was.
+    rewritten: BTreeMap<Option<String>, (Arc<Definition>, Timestamp)>,
 }
 
 impl Upkeep {
     pub fn new(meter: Arc<Meter>) -> Self {
-        Self { meter, waiting: VecDeque::new(), running: JoinSet::new(), looked: BTreeMap::new() }
+        let (waiting, looked, rewrites, rewritten) = Default::default();
+        Self { meter, waiting, running: JoinSet::new(), looked, rewrites, rewritten }
     }
 
     /// Starts a chore if one is due and none is running. Gives when to be asked again.
@@ -50,6 +59,17 @@ impl Upkeep {
         let (now, mut next) = (tables.root().store().world.now(), None::<Timestamp>);
         let routed = tables.routed.iter().map(|(folder, writer)| (Some(folder), writer));
         for (folder, writer) in routed.chain([(None, &tables.root)]) {
+            next = next.into_iter().chain(writer.next_look).min();
+            if let Some(table) = writer.table.definition().filter(|table| table.awaits_rewrite()) {
+                let is_tried = |(tried, time): &(Arc<Definition>, Timestamp)| {
+                    tried.columns == table.columns && now < time.after(BETWEEN_REWRITES)
+                };
+                let folder = folder.cloned();
+                if !self.rewritten.get(&folder).is_some_and(is_tried) && !self.rewrites.contains(&folder) {
+                    self.rewritten.insert(folder.clone(), (table.clone(), now));
+                    self.rewrites.push_back(folder);
+                }
+            }
             for chore in Chore::ALL {
                 let Some(period) = writer.options.upkeep.period(chore, &writer.table) else { continue };
                 let Some(due) = writer.table.due(chore, period) else { continue };
@@ -66,10 +86,25 @@ impl Upkeep {
         while self.running.try_join_next().is_some() {}
         self.start_next(tables);
         let soon = now.after(Duration::from_millis(200));
-        if self.waiting.is_empty() { next.map(|next| next.max(soon)) } else { Some(soon) }
+        if self.waiting.is_empty() && self.rewrites.is_empty() { next.map(|next| next.max(soon)) } else { Some(soon) }
     }
 
     fn start_next(&mut self, tables: &Tables) {
+        if self.running.is_empty()
+            && let Some(folder) = self.rewrites.pop_front()
+        {
+            let writer = folder.and_then(|folder| tables.routed.get(&folder)).unwrap_or(&tables.root);
+            let (mut table, budgets, meter) = (writer.table.fork(), tables.budgets().clone(), self.meter.clone());
+            self.running.spawn(async move {
+                if let Err(error) = rewrite(&mut table, budgets).await {
+                    meter.update(|health| health.upkeep_failures += 1);
+                    tracing::warn!(
+                        "cannot rewrite {}, so values that need it stay in _rescued_data: {error:#}",
+                        table.name()
+                    );
+                }
+            });
+        }
         while self.running.is_empty()
             && let Some((folder, chore)) = self.waiting.pop_front()
         {
@@ -108,8 +143,24 @@ impl Upkeep {
 
     /// Every step is safe to stop at.
     pub fn abandon(&mut self) {
-        (self.running, self.waiting) = (JoinSet::new(), VecDeque::new());
+        (self.running, self.waiting, self.rewrites) = (JoinSet::new(), VecDeque::new(), VecDeque::new());
     }
+}
+
+/// Flushes shrink to make room. An index that cannot is no reason to wait for ever.
+async fn make_room(budgets: &Budgets) -> Permit {
+    let permit = budgets.whole.permit(budgets.upkeep());
+    let _ = tokio::time::timeout(WAIT_FOR_MEMORY, budgets.whole.settle()).await;
+    permit
+}
+
+async fn rewrite(table: &mut Table, budgets: Budgets) -> Result<()> {
+    table.refresh().await?;
+    if table.existing()?.awaits_rewrite() && retype::is_small_enough(table).await? {
+        let _permit = make_room(&budgets).await;
+        retype::rewrite(table, &budgets).await?;
+    }
+    Ok(())
 }
 
 impl Job {
@@ -119,9 +170,7 @@ impl Job {
         if self.table.due(self.chore, self.period).is_none_or(|due| due > now) {
             return Ok(());
         }
-        // Flushes shrink to make room. An index that cannot is no reason to wait for ever.
-        let _permit = budgets.whole.permit(self.packing.memory);
-        let _ = tokio::time::timeout(WAIT_FOR_MEMORY, budgets.whole.settle()).await;
+        let _permit = make_room(&budgets).await;
         if self.chore == Chore::Vacuum {
             // A letter that its writer did not live to publish looks like an orphan.
             self.publisher.publish(&self.table).await?;

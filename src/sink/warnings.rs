@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::options::Period;
 use super::writer::TableWriter;
 use crate::delta::{Chore, Store};
+use crate::format::Remark;
 use crate::model::{Column, Type};
 
 impl TableWriter {
@@ -16,12 +17,9 @@ impl TableWriter {
         }
     }
 
-    pub fn warn_of_ignored(&mut self, fields: BTreeSet<String>) {
-        for field in fields {
-            self.warn(format!(
-                "the field {field:?} is not a column of {}, and is left out; use --schema-changes add to keep it",
-                self.table.name()
-            ));
+    pub fn warn_of_fields(&mut self, remarks: BTreeSet<Remark>) {
+        for remark in remarks {
+            self.warn(remark.words(self.table.name()));
         }
     }
 

@@ -9,10 +9,10 @@ use super::budgets::Budgets;
 use super::index::KeyIndex;
 use super::letters::DeadLetters;
 use super::options::TableOptions;
-use crate::delta::{Table, WriterLimits};
+use crate::delta::{Definition, Table, WriterLimits};
 use crate::lookup::Documents;
 use crate::meter::Meter;
-use crate::model::{MessageId, Positions};
+use crate::model::{MessageId, Positions, Timestamp};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -39,6 +39,15 @@ pub struct TableWriter {
     pub folder: Option<Arc<str>>,
     /// The warnings that the user has had.
     pub warned: BTreeSet<String>,
+    /// The table has had the pipeline's options, or is not to.
+    pub is_remembered: bool,
+    /// It rewrites the table when a column wants that.
+    pub rewrites: bool,
+    /// The definition whose notices were last told, and whether it had any.
+    pub told: Option<(Arc<Definition>, bool)>,
+    /// When to see whether somebody else has cured a notice, and whether our own changes have.
+    pub next_look: Option<Timestamp>,
+    pub next_scan: Timestamp,
 }
 
 /// What the tables of one flush have in common.
@@ -50,6 +59,7 @@ pub struct Shared<'a> {
     pub limits: WriterLimits,
     /// Dead letters with records for several tables. Only the root, which comes last, consumes them.
     pub split_letters: HashSet<MessageId>,
+    pub has_messages: bool,
 }
 
 impl TableWriter {
@@ -58,6 +68,11 @@ impl TableWriter {
         Self {
             table,
             role,
+            is_remembered: options.is_passing,
+            rewrites: options.rewrites,
+            told: None,
+            next_look: None,
+            next_scan: Timestamp(i64::MIN),
             options,
             has_own_options: false,
             keys,

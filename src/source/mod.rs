@@ -20,7 +20,7 @@ use tokio::time::Instant;
 
 pub use self::beginning::{Beginning, Landed};
 pub use self::kafka_address::KafkaAddress;
-pub use self::redrive::Redrive;
+pub use self::redrive::{Pipelines, Redrive};
 use crate::model::{Batch, MessageId, OnDataLoss, Positions};
 use crate::sink::PositionCheck;
 

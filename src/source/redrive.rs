@@ -20,6 +20,7 @@ pub struct Redrive {
     /// Where the main table is, or the tables' prefix, if the dead letters may be shared with others.
     owner: Option<Owner>,
     times: RangeInclusive<Timestamp>,
+    pipelines: Pipelines,
     letters: Option<Letters>,
     /// A letter that has failed again since then is not tried once more when the redrive starts over.
     started: Timestamp,
@@ -27,14 +28,18 @@ pub struct Redrive {
     is_stopped: bool,
 }
 
+/// Whose letters are taken.
+pub enum Pipelines {
+    Only(String),
+    AllBut(Vec<String>),
+}
 enum Owner {
     Table(String),
     Prefix(String),
 }
 
 impl Redrive {
-    /// `place` is the table, or the prefix of the tables if `is_prefix`.
-    pub fn new(tables: &Tables, times: RangeInclusive<Timestamp>) -> Self {
+    pub fn new(tables: &Tables, times: RangeInclusive<Timestamp>, pipelines: Pipelines) -> Self {
         let (letters, place, is_prefix) = (tables.dead_letters(), tables.place(), tables.template().is_some());
         let (store, name) = (letters.clone(), place.identity().to_owned());
         let owner = if is_prefix { Owner::Prefix(name + "/") } else { Owner::Table(name) };
@@ -44,6 +49,7 @@ impl Redrive {
             store,
             owner: (!is_inside).then_some(owner),
             times,
+            pipelines,
             letters: None,
             fence: 0,
             is_stopped: false,
@@ -56,7 +62,12 @@ impl Redrive {
             (Some(Owner::Table(own)), Some(table)) => table == own,
             (Some(Owner::Prefix(prefix)), Some(table)) => table.starts_with(prefix),
         };
+        let is_chosen = match &self.pipelines {
+            Pipelines::Only(name) => stored.pipeline.as_ref() == Some(name),
+            Pipelines::AllBut(names) => stored.pipeline.as_ref().is_none_or(|name| !names.contains(name)),
+        };
         is_ours
+            && is_chosen
             && stored.redriven < Some(self.started)
             && self.times.contains(&stored.letter.rejected.unwrap_or_default())
     }

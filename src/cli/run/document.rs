@@ -15,10 +15,10 @@ pub struct Entry {
 
 #[derive(Clone)]
 pub enum Value {
-    /// One value, or an array's. `is_secret` if a variable gave any of it, so that no message may repeat it.
+    /// One value, or an array's. A variable gave a part of those at the `filled` indices, so nothing may repeat them.
     Texts {
         texts: Vec<String>,
-        is_secret: bool,
+        filled: Vec<usize>,
     },
     Table(Vec<Entry>),
 }
@@ -87,7 +87,10 @@ fn entries(table: &DeTable, text: &str) -> Result<Vec<Entry>, Mistake> {
                     .map(|text| expand(text))
                     .collect::<Result<Vec<_>, _>>()
                     .map_err(|why| (line, why))?;
-                Value::Texts { is_secret: texts != written, texts }
+                Value::Texts {
+                    filled: (0..texts.len()).filter(|index| texts[*index] != written[*index]).collect(),
+                    texts,
+                }
             }
         };
         found.push(Entry { key: key.get_ref().to_string(), line, value });

@@ -7,14 +7,17 @@ use super::document::{Entry, Mistake, Value};
 use crate::cli::args::{Ingest, variable};
 use crate::cli::source::Address;
 use crate::cli::{LogFormat, values};
-use crate::format::Pattern;
+
 use crate::meter::Prices;
 use crate::pipeline::Memory;
 
 const TOP_KEYS: [&str; 6] = ["memory", "metrics", "prices", "log-format", "defaults", "pipelines"];
 /// Options that are about the process, and so have no place in a pipeline.
-const NOT_IN_PIPELINES: [&str; 7] = ["memory", "metrics", "prices", "name", "check", "report", "help"];
-const TABLE_KEYS: [&str; 14] = [
+const NOT_IN_PIPELINES: [&str; 8] = ["memory", "metrics", "prices", "name", "check", "dry-run", "report", "help"];
+const TABLE_KEYS: [&str; 17] = [
+    "rename",
+    "date-order",
+    "snapshots",
     "schema",
     "partition-by",
     "drop",
@@ -43,10 +46,12 @@ pub struct Planned {
     pub name: String,
     pub arguments: Ingest,
     pub tables: Vec<TableSettings>,
+    /// The options that a variable gave a part of, which are expressions and so may hold a secret.
+    pub secrets: Vec<String>,
 }
 
 pub struct TableSettings {
-    pub pattern: Pattern,
+    pub pattern: String,
     pub arguments: Ingest,
     pub has_own_key: bool,
 }
@@ -58,7 +63,9 @@ fn command() -> Command {
 /// The options whose variables are set, with those. A file that uses one says so itself.
 pub fn unread_variables(text: &str) -> Vec<(String, String)> {
     let is_unread = |(long, name): &(String, String)| {
-        long != "check" && std::env::var_os(name).is_some_and(|value| !value.is_empty()) && !text.contains(name)
+        !["check", "dry-run", "reconfigure"].contains(&long.as_str())
+            && std::env::var_os(name).is_some_and(|value| !value.is_empty())
+            && !text.contains(name)
     };
     let command = command();
     command
@@ -91,6 +98,13 @@ pub fn read(entries: &[Entry]) -> Result<Layout, Mistake> {
             second.line,
             "only one pipeline can read standard input; give this one another source".to_owned(),
         ));
+    }
+    for (index, (entry, second)) in named.iter().zip(&pipelines).enumerate() {
+        for first in &pipelines[..index] {
+            if let Some(why) = rivalry(&first.arguments, &second.arguments) {
+                return Err((entry.line, format!("the pipelines {:?} and {:?} both {why}", first.name, second.name)));
+            }
+        }
     }
     let memory = setting(find("memory"), values::memory)?.unwrap_or(Memory::DEFAULT);
     if memory.spare() / pipelines.len() < Memory::LEAST_SPARE {
@@ -147,9 +161,37 @@ fn plan(pipeline: &Entry, defaults: &[Entry]) -> Result<Planned, Mistake> {
         }
         let settings = parse(pipeline, &merged(&[defaults, own, entries]))?;
         let has_own_key = entries.iter().any(|entry| entry.key == "key");
-        tables.push(TableSettings { pattern: Pattern::new(&table.key), arguments: settings, has_own_key });
+        tables.push(TableSettings { pattern: table.key.clone(), arguments: settings, has_own_key });
     }
-    Ok(Planned { name: pipeline.key.clone(), arguments, tables })
+    Ok(Planned { name: pipeline.key.clone(), arguments, tables, secrets: [defaults, own].map(secrets).concat() })
+}
+
+fn secrets(entries: &[Entry]) -> Vec<String> {
+    let of = |entry: &Entry| match &entry.value {
+        Value::Table(inner) => secrets(inner),
+        Value::Texts { texts, filled } if matches!(entry.key.as_str(), "transform" | "where") => {
+            filled.iter().flat_map(|index| texts[*index].lines().chain([&*texts[*index]])).map(str::to_owned).collect()
+        }
+        Value::Texts { .. } => Vec::new(),
+    };
+    entries.iter().flat_map(of).collect()
+}
+
+/// Why two pipelines would each get only some of a source's messages, if they would.
+fn rivalry(a: &Ingest, b: &Ingest) -> Option<String> {
+    let is_alike = a.table.to_string() == b.table.to_string() && a.pipeline.written.0 == b.pipeline.written.0;
+    match (&a.source, &b.source, &a.stream.kafka.group) {
+        _ if is_alike => None,
+        (Address::Sqs(queue), Address::Sqs(other), _) if queue.may_be(other) => Some(format!(
+            "read {queue}, so each would delete messages that the other needs; give each its own queue, fed by one SNS topic"
+        )),
+        (Address::Kafka(topics), Address::Kafka(other), Some(group))
+            if topics.brokers == other.brokers && b.stream.kafka.group.as_ref() == Some(group) =>
+        {
+            Some(format!("are in the group {group:?}, which would share a topic out among them; leave group out"))
+        }
+        _ => None,
+    }
 }
 
 fn parse(pipeline: &Entry, entries: &[Entry]) -> Result<Ingest, Mistake> {
@@ -231,7 +273,7 @@ fn blame(error: &clap::Error, pipeline: &Entry, entries: &[Entry]) -> Mistake {
         if choices.is_empty() { "give it a value".to_owned() } else { format!("use one of: {choices}") }
     });
     match entry {
-        Some(Entry { line, value: Value::Texts { is_secret: true, .. }, .. }) => {
+        Some(Entry { line, value: Value::Texts { filled, .. }, .. }) if !filled.is_empty() => {
             (*line, format!("{key} is not valid with its variables filled in; check them"))
         }
         Some(entry) => (entry.line, format!("{key} is {:?}: {cure}", text(ContextKind::InvalidValue))),

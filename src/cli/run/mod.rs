@@ -3,7 +3,7 @@
 mod document;
 mod layout;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,11 +14,13 @@ use tracing::Instrument;
 
 use self::document::{Entry, Value};
 use self::layout::{Layout, Planned, TableSettings};
+use super::args::Ingest;
 use super::logging::printable;
 use super::report::{count, details};
 use super::session::Session;
 use super::signals::stop_on_signal;
-use super::{LogFormat, exit_with, metrics, print, redact, values};
+use super::{LogFormat, exit_with, metrics, preview, print, redact, values};
+use crate::model::Recipe;
 use crate::pipeline::{Config, Intent, Memory};
 use crate::runtime::Backoff;
 use crate::runtime::allocator;
@@ -35,14 +37,22 @@ pub struct Arguments {
     /// The pipelines, in TOML
     file: PathBuf,
 
-    /// Only report any mistake in the file
+    /// Only report any mistake in the file. No source or table is contacted
     #[arg(long)]
     check: bool,
+
+    /// Read a sample of each source, and print what would land. Nothing is written or acknowledged
+    #[arg(long, conflicts_with = "check")]
+    dry_run: bool,
+
+    /// Accept options that the tables' remembered ones would refuse, and names that no record has
+    #[arg(long)]
+    reconfigure: bool,
 }
 
 pub struct Run {
     layout: Layout,
-    check: bool,
+    arguments: Arguments,
     unread: Vec<(String, String)>,
 }
 
@@ -60,15 +70,33 @@ fn learn_secrets(entries: &[Entry]) {
     }
 }
 
+/// Also gives the file's text. Exits with status 2 if it has a mistake.
+fn read(file: &Path) -> (Layout, String) {
+    let located = |(line, why)| format!("{}:{line}: {why}", file.display());
+    let read = |text: &str| layout::read(&document::parse(text).inspect(|entries| learn_secrets(entries))?);
+    values::text_file(file)
+        .and_then(|text| Ok((read(&text).map_err(located)?, text)))
+        .unwrap_or_else(|mistake| exit_with(&printable(&mistake)))
+}
+
+/// Exits with status 2 if the file has no such pipeline.
+pub fn pipeline_in(file: &Path, name: &str) -> Planned {
+    let pipelines = read(file).0.pipelines;
+    let names = Vec::from_iter(pipelines.iter().map(|planned| planned.name.clone())).join(", ");
+    let missing = || exit_with(&printable(&format!("{} has no pipeline {name:?}; it has {names}", file.display())));
+    pipelines.into_iter().find(|planned| planned.name == name).unwrap_or_else(missing)
+}
+
 impl Arguments {
-    /// Exits with status 2 if the file has a mistake.
     pub fn read(self) -> Run {
-        let located = |(line, why)| format!("{}:{line}: {why}", self.file.display());
-        let read = |text: &str| layout::read(&document::parse(text).inspect(|entries| learn_secrets(entries))?);
-        match values::text_file(&self.file).and_then(|text| Ok((read(&text).map_err(located)?, text))) {
-            Ok((layout, text)) => Run { layout, check: self.check, unread: layout::unread_variables(&text) },
-            Err(mistake) => exit_with(&printable(&mistake)),
+        let (mut layout, text) = read(&self.file);
+        for Planned { arguments, .. } in &mut layout.pipelines {
+            arguments.pipeline.reconfigure |= self.reconfigure;
+            if self.dry_run {
+                arguments.stream.only_sample();
+            }
         }
+        Run { layout, arguments: self, unread: layout::unread_variables(&text) }
     }
 }
 
@@ -85,24 +113,29 @@ impl Run {
                 "{name} is set, and `run` takes options from its file alone; write {long} = \"${{{name}}}\" there"
             );
         }
-        if self.check {
-            return print(format!("The file is sound: {}.\n", count(pipelines.len() as u64, "pipeline"))).map(drop);
+        if self.arguments.check {
+            let pipelines = count(pipelines.len() as u64, "pipeline");
+            return print(format!(
+                "The file has no mistake: {pipelines}. No source or table was contacted; --dry-run tries them.\n"
+            ))
+            .map(drop);
         }
         let (first, stop, share) = (Session::new(prices.clone())?, stop_on_signal()?, memory.share(pipelines.len()));
         let sessions: Vec<_> = pipelines.iter().map(|_| first.beside(prices.clone())).collect();
-        if let Some(address) = &metrics {
+        if let Some(address) = metrics.as_ref().filter(|_| !self.arguments.dry_run) {
             let meters =
                 pipelines.iter().zip(&sessions).map(|(planned, session)| (planned.name.clone(), session.meter.clone()));
             metrics::serve(address, meters.collect(), first.world.clone()).await?;
         }
         let run = async |(planned, session): (&Planned, &Session)| {
-            planned
-                .supervise(session, share, &stop)
-                .instrument(tracing::info_span!("pipeline", pipeline = planned.name))
-                .await
+            let span = tracing::info_span!("pipeline", pipeline = planned.name);
+            match self.arguments.dry_run {
+                true => planned.preview(session, share, &stop).instrument(span).await,
+                false => planned.supervise(session, share, &stop).instrument(span).await,
+            }
         };
         let outcomes = futures::future::join_all(pipelines.iter().zip(&sessions).map(run)).await;
-        for (planned, session) in pipelines.iter().zip(&sessions) {
+        for (planned, session) in pipelines.iter().zip(&sessions).filter(|_| !self.arguments.dry_run) {
             let summary = session.summary();
             print(format!(
                 "{}: landed {}: {}.\n",
@@ -123,19 +156,39 @@ impl Run {
 }
 
 impl Planned {
+    /// Its options as they were written, secrets too.
+    pub fn written(&self) -> Recipe {
+        let own = |table: &TableSettings| (table.pattern.clone(), table.arguments.pipeline.written.0.clone());
+        Recipe { tables: self.tables.iter().map(own).collect(), ..self.arguments.pipeline.written.0.clone() }
+    }
+
     fn config(&self, memory: Memory) -> Config {
-        let mut config = Config { memory, ..self.arguments.config() };
-        let dropped =
-            |table: &TableSettings| (table.pattern.clone(), table.arguments.config().table.decode.drop.clone());
-        let table_drops: Vec<_> = self.tables.iter().map(dropped).collect();
-        Arc::make_mut(&mut config.table.decode).table_drops.clone_from(&table_drops);
-        for TableSettings { pattern, arguments, has_own_key } in &self.tables {
-            let mut own = arguments.config();
-            let options = Arc::make_mut(&mut own.table.decode);
-            (options.has_own_key, options.table_drops) = (*has_own_key, table_drops.clone());
-            config.selection.options.push((pattern.clone(), Arc::new(own.table)));
-        }
+        let without_secrets = |arguments: &Ingest| {
+            let mut config = Config { memory, ..arguments.config() };
+            for (option, values) in &mut config.table.recipe.options {
+                for value in values.iter_mut().filter(|value| self.secrets.contains(value)) {
+                    let column =
+                        value.split_once(':').filter(|_| option == "transform").map(|(name, _)| format!("{name}: "));
+                    *value = column.unwrap_or_default() + Recipe::SECRET;
+                }
+            }
+            config
+        };
+        let own = |TableSettings { pattern, arguments, has_own_key }: &TableSettings| {
+            let mut own = without_secrets(arguments).table;
+            Arc::make_mut(&mut own.decode).has_own_key = *has_own_key;
+            (pattern.clone(), own)
+        };
+        let mut config = without_secrets(&self.arguments);
+        config.add_tables(self.tables.iter().map(own).collect());
         config
+    }
+
+    /// False if it failed.
+    async fn preview(&self, session: &Session, memory: Memory, stop: &CancellationToken) -> bool {
+        let words = preview::run(&self.arguments, self.config(memory), session, stop.clone()).await;
+        let printed = words.and_then(|words| print(format!("Pipeline {}\n{words}\n", printable(&self.name))));
+        printed.inspect_err(|error| tracing::error!("{error:#}")).is_ok()
     }
 
     /// False if it ended in failure.

@@ -15,7 +15,7 @@ pub struct KafkaOptions {
     /// The consumer group. Its members must all write to one table [default: made from the table
     /// and --name]
     #[arg(long, value_parser = NonEmptyStringValueParser::new())]
-    group: Option<String>,
+    pub group: Option<String>,
 
     /// Keep offsets where kafka-delta-ingest keeps them for this app id. For one topic only
     #[arg(long, value_name = "ID", value_parser = NonEmptyStringValueParser::new())]
@@ -91,7 +91,8 @@ impl SourceOptions {
         let settings = Settings {
             address: address.clone(),
             keys: Keys { pipeline: config.table.name.as_str().into(), app_id: self.kafka.app_id.clone() },
-            group: self.kafka.group.clone().unwrap_or(group),
+            // A sample must take no partition from the pipeline's own members.
+            group: self.kafka.group.clone().unwrap_or(group) + if self.is_sampling { "-dry-run" } else { "" },
             options,
             iam,
             beginning: self.beginning(1)?,

@@ -92,7 +92,7 @@ impl SourceOptions {
             records_a_fetch: options.max_records_per_fetch.into(),
             records_a_shard: options.max_records_per_shard.map_or(usize::MAX, usize::from),
             share: options.shards.unwrap_or(Share::ALL),
-            consumer: options.fan_out.clone(),
+            consumer: options.fan_out.clone().filter(|_| !self.is_sampling),
         };
         Kinesis::open(services, settings, session.world.clone(), session.meter.clone()).await
     }

@@ -17,6 +17,7 @@ use self::kinesis::KinesisOptions;
 use self::sqs::SqsOptions;
 use super::Session;
 use super::values::{share, size, text_file, time};
+use crate::delta::mistyped_url;
 use crate::model::{AppId, CLOCK_MARGIN, SourceId, Timestamp};
 use crate::pipeline::Config;
 use crate::sink::Tables;
@@ -45,7 +46,10 @@ impl Address {
             None if lossy.contains("://") => {
                 Err("a source is a file, a folder, - for standard input, sqs://NAME, kinesis://NAME or kafka://BROKER/TOPIC".to_owned())
             }
-            None => Ok(Self::Path(text.into())),
+            None if let Some((scheme, rest)) = mistyped_url(&lossy).filter(|_| !Path::new(&text).exists()) => {
+    Err(format!("did you mean {scheme}://{rest}?"))
+}
+None => Ok(Self::Path(text.into())),
         }
     }
 
@@ -95,6 +99,9 @@ pub struct SourceOptions {
     #[arg(long, value_name = "ARN", value_parser = role)]
     pub assume_role: Option<String>,
 
+    /// It is read for `--dry-run`, and must be left as it was found.
+    #[arg(skip)]
+    is_sampling: bool,
     #[command(flatten)]
     sqs: SqsOptions,
 
@@ -131,6 +138,9 @@ fn role(text: &str) -> Result<String, String> {
 }
 
 impl SourceOptions {
+    pub fn only_sample(&mut self) {
+        (self.is_sampling, self.drain) = (true, true);
+    }
     fn beginning(&self, streams: usize) -> Result<Beginning> {
         if let Some(Beginning::Landed(landed)) = &self.from {
             ensure!(

@@ -13,6 +13,7 @@ use crate::cli::values::duration;
 use crate::pipeline::Config;
 use crate::source::sqs::{Address, AwsQueue, Ending, Settings, Sqs};
 
+const SAMPLED_MESSAGES: usize = 100;
 #[derive(Args)]
 #[command(next_help_heading = "SQS")]
 pub struct SqsOptions {
@@ -48,6 +49,11 @@ impl SourceOptions {
         let queue = AwsQueue::connect(address, &session.aws().await.sdk, role, meter.clone(), &world).await?;
         let mut settings = self.sqs(config, config.flush.interval);
         settings.is_fifo = address.is_fifo();
+        if self.is_sampling {
+            // Each receive counts as a delivery, so no more are taken than are shown.
+            let messages = config.flush.messages.unwrap_or(usize::MAX).min(SAMPLED_MESSAGES);
+            (settings.ending, settings.gives_back) = (Ending::Invocation { messages }, true);
+        }
         Ok(Sqs::new(Arc::new(queue), &address.to_string(), settings, world, meter))
     }
 }

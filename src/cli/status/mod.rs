@@ -13,9 +13,9 @@ use serde::Serialize;
 use super::print;
 use super::session::Session;
 use super::values::duration;
-use crate::delta::{Chore, Effort, Location, Packing, Statistics, Store, Table};
+use crate::delta::{Chore, Effort, Location, Packing, RescuedRows, Statistics, Store, Table};
 use crate::model::Timestamp;
-use crate::sink::{DeadLetters, FILE_BYTES, Schedule};
+use crate::sink::{DeadLetters, FILE_BYTES, Notice, Schedule, notices};
 
 /// Causes past this many are counted together.
 const CAUSES: usize = 20;
@@ -59,6 +59,9 @@ struct Status {
     pipelines: BTreeMap<String, Pipeline>,
     dead_letters: u64,
     dead_letters_by_cause: BTreeMap<String, u64>,
+    #[serde(flatten)]
+    rescued: RescuedRows,
+    notices: Vec<Notice>,
     upkeep: BTreeMap<&'static str, Timing>,
     advice: Vec<String>,
     #[serde(skip)]
@@ -118,6 +121,8 @@ pub async fn run(arguments: Arguments) -> Result<()> {
         pipelines,
         dead_letters: causes.values().sum(),
         dead_letters_by_cause: causes,
+        rescued: table.rescued_rows().await?,
+        notices: notices(table.existing()?, table.name()),
         upkeep: Chore::ALL.map(timing).into(),
         advice: Vec::new(),
         can_be_packed: table.needs_optimizing(packing).await?,

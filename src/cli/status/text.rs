@@ -45,9 +45,10 @@ pub fn advice(status: &Status, now: Timestamp) -> Vec<String> {
         statistics.log_bytes > statistics.data_bytes && statistics.log_files >= 100,
         "the log is larger than the data: commit less often, with a longer --flush-interval or batch window".to_owned(),
     );
+    add(status.dead_letters > 0, format!("fix the dead letters' causes, then: {}", command("redrive")));
     add(
-        status.dead_letters > 0,
-        format!("fix the dead letters' causes, then, with the pipeline's options for decoding: {}", command("redrive")),
+        !status.rescued.rescued_by_column.is_empty(),
+        format!("give rescued values a type that holds them: {} --schema 'COLUMN TYPE'", command("rewrite")),
     );
     for (chore, timing) in &status.upkeep {
         // Compaction is skipped, and not recorded, while there is nothing to pack.
@@ -109,6 +110,13 @@ pub fn describe(status: &Status, now: Timestamp) -> String {
     }
     lines.push(format!("Dead letters  {}", status.dead_letters));
     lines.extend(status.dead_letters_by_cause.iter().map(|(cause, letters)| format!("  {letters:>7}  {cause}")));
+    let rescued = &status.rescued;
+    if !rescued.rescued_by_column.is_empty() {
+        let extent = if rescued.rescued_is_complete { "" } else { ", in some of the files" };
+        lines.push(format!("Rescued       rows by column{extent}"));
+        lines.extend(rescued.rescued_by_column.iter().map(|(column, rows)| format!("  {rows:>7}  {column}")));
+    }
+    lines.extend(status.notices.iter().map(|notice| format!("Notice        {}", notice.message)));
     lines.extend(status.advice.iter().map(|advice| format!("Advice        {advice}")));
     lines.iter().map(|line| printable(line) + "\n").collect()
 }

@@ -8,6 +8,7 @@ pub mod actions;
 mod checkpoint;
 mod listing;
 pub mod note;
+pub mod notes;
 mod protocol;
 mod replay;
 pub mod schema;

@@ -43,7 +43,11 @@ pub fn to_json(columns: &[Column]) -> Value {
     json!({"type": "struct", "fields": columns.iter().map(field).collect::<Vec<_>>()})
 }
 
-fn type_json(kind: &Type) -> Value {
+pub fn parse_type(kind: &Value) -> Result<Type> {
+    parse_column("", kind, &Value::Null).map(|column| column.kind)
+}
+
+pub fn type_json(kind: &Type) -> Value {
     match kind {
         Type::Struct(columns) => to_json(columns),
         Type::Array(element) => {

@@ -16,12 +16,23 @@ impl Location {
     }
 }
 
+/// The scheme and the rest of what was likely meant as a URL, such as `s3:/lake/orders`.
+pub fn mistyped_url(text: &str) -> Option<(&'static str, &str)> {
+    ["s3a", "s3", "sqs", "kinesis", "kafka", "gs", "abfss", "file"].into_iter().find_map(|scheme| {
+        let (start, rest) = text.trim_start().split_at_checked(scheme.len())?;
+        let is_url = start.eq_ignore_ascii_case(scheme) && [":", "//", ";/"].iter().any(|sign| rest.starts_with(sign));
+        is_url.then(|| (scheme, rest.trim_start_matches([':', ';', '/', '\\'])))
+    })
+}
 impl FromStr for Location {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
         match text.split_once("://") {
             _ if text.is_empty() => Err("a table is a folder or s3://bucket/prefix".to_owned()),
+            None if let Some((scheme, rest)) = mistyped_url(text) => {
+                Err(format!("did you mean {scheme}://{rest}? For a folder of that name, write ./{text}"))
+            }
             None => Ok(Self::Folder(text.into())),
             Some(("s3" | "s3a", rest)) => {
                 let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));

@@ -25,7 +25,7 @@ use tokio::time::Instant;
 
 #[cfg(test)]
 pub use self::failure::transient;
-pub use self::location::Location;
+pub use self::location::{Location, mistyped_url};
 pub use self::s3::Aws;
 pub use self::storage::Storage;
 use self::written::Written;

@@ -1,9 +1,12 @@
-//! Keeps a table healthy: compaction, vacuum, and the record of when each was last done.
+//! Keeps a table healthy: compaction, rewrites, vacuum, and the record of when each was last done.
 
 mod choose;
+mod copy;
+mod inspect;
 mod needed;
 mod optimize;
 mod plan;
+mod revision;
 mod rewrite;
 mod sort;
 mod statistics;
@@ -15,6 +18,9 @@ use std::time::Duration;
 use anyhow::Result;
 
 pub use self::choose::{Effort, Packing};
+pub use self::inspect::RescuedRows;
+pub use self::revision::Revision;
+pub use self::rewrite::{Rewrite, Rewritten};
 pub use self::statistics::Statistics;
 pub use self::vacuum::Retention;
 use super::{CommitOutcome, Proposal, Stale, Table};

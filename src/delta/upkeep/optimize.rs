@@ -10,14 +10,14 @@ use roaring::RoaringTreemap;
 
 use super::Chore;
 use super::choose::Packing;
-use super::rewrite::{Rewritten, rewrite};
+use super::copy::{Copied, copy};
 use crate::delta::log::actions::{Add, Remove, object_path};
-use crate::delta::{CommitOutcome, Proposal, Stale, Table, Version, mask};
+use crate::delta::{CommitOutcome, Proposal, Table, Version, mask};
 
 /// Bounds a commit's log entry.
 const FILES_A_COMMIT: usize = 5000;
 /// After losing this often, it asks writers for a turn.
-const PATIENCE: usize = 2;
+pub(super) const PATIENCE: usize = 2;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Optimized {
@@ -31,9 +31,9 @@ pub struct Optimized {
 
 /// The files that are being copied, and those that have changed since the plan, by their paths: as the
 /// table has them now, if it does.
-struct Followed {
-    version: Option<Version>,
-    files: BTreeMap<String, Option<Add>>,
+pub(super) struct Followed {
+    pub version: Option<Version>,
+    pub files: BTreeMap<String, Option<Add>>,
 }
 
 impl Table {
@@ -54,7 +54,7 @@ impl Table {
                     files.extend(followed.files.entry(object_path(&planned.path)).or_insert(Some(planned)).clone());
                     (bytes, rows, count) = (bytes + candidate.live_bytes, rows + candidate.rows, count + 1);
                 }
-                done.push(rewrite(self.store(), &definition, files, packing).await?);
+                done.push(copy(self.store(), &definition, None, files, packing).await?);
             }
             if !self.commit_copies(&done, &mut followed, &mut optimized).await? {
                 break;
@@ -74,7 +74,7 @@ impl Table {
     /// False if the table can no longer be followed.
     async fn commit_copies(
         &mut self,
-        done: &[Rewritten],
+        done: &[Copied],
         followed: &mut Followed,
         optimized: &mut Optimized,
     ) -> Result<bool> {
@@ -88,7 +88,7 @@ impl Table {
                 break;
             }
             let mut proposal = self.propose_upkeep("OPTIMIZE")?;
-            let outcome = self.replace(done, followed, &mut proposal).await?;
+            let (outcome, _) = self.replace(done, followed, &mut proposal).await?;
             proposal.stamp([(Chore::Optimize.keys()[0], started.millis())]);
             if attempt > PATIENCE {
                 proposal.end_turn();
@@ -98,27 +98,30 @@ impl Table {
                 *optimized += outcome;
                 return Ok(true);
             }
-            if attempt >= PATIENCE {
-                let mut request = self.propose_upkeep("OPTIMIZE START")?;
-                request.ask_for_turn(self.world().now());
-                if self.commit(&request).await? == CommitOutcome::Stale(Stale::Positions) {
-                    break;
-                }
+            if attempt >= PATIENCE && !self.ask_for_turn("OPTIMIZE START").await? {
+                break;
             }
         }
         optimized.files_lost += done.iter().map(|group| group.originals.len() as u64).sum::<u64>();
         Ok(false)
     }
 
-    async fn follow(&self, followed: &mut Followed) -> Result<bool> {
+    pub(super) async fn follow(&self, followed: &mut Followed) -> Result<bool> {
         let Some(changed) = self.log.changed_files(followed.version).await? else { return Ok(false) };
         followed.files.extend(changed);
         followed.version = self.version();
         Ok(true)
     }
 
-    /// Has a commit put the copies in place of their originals, as those are now.
-    async fn replace(&self, done: &[Rewritten], followed: &Followed, proposal: &mut Proposal) -> Result<Optimized> {
+    /// Has a commit put the copies in place of their originals, as those are now. Also gives the indices of the groups
+    /// that have come to nothing.
+    pub(super) async fn replace(
+        &self,
+        done: &[Copied],
+        followed: &Followed,
+        proposal: &mut Proposal,
+    ) -> Result<(Optimized, Vec<usize>)> {
+        let mut lost = Vec::new();
         let (now, mut outcome, mut masked) = (self.world().now().millis(), Optimized::default(), Vec::new());
         let current = |file: &Add| followed.files[&object_path(&file.path)].as_ref();
         let is_changed = |file: &Add| current(file).is_none_or(|current| current.identity() != file.identity());
@@ -130,23 +133,22 @@ impl Table {
             .collect();
         let mut masks = mask::load_all(self.store(), changed).await?.into_iter();
 
-        for Rewritten { originals, copies } in done {
+        for (group, Copied { originals, copies }) in done.iter().enumerate() {
             let (mut gone, mut is_usable) = (RoaringTreemap::new(), true);
             for original in originals.iter().filter(|original| is_changed(&original.file)) {
+                let places = original.places()?;
                 // Whether a removed file's rows were deleted or moved elsewhere, our copies of them are void.
                 let mut mask = current(&original.file)
                     .and_then(|_| masks.next())
-                    .unwrap_or_else(|| (0..original.places.len() as u64).collect());
-                is_usable &= !original.places.is_empty()
-                    && original.mask.is_subset(&mask)
-                    && proposal.definition.has_deletion_vectors();
+                    .unwrap_or_else(|| (0..places.len() as u64).collect());
+                is_usable &=
+                    !places.is_empty() && original.mask.is_subset(&mask) && proposal.definition.has_deletion_vectors();
                 mask -= &original.mask;
-                gone.extend(
-                    mask.iter().filter_map(|row| original.places.get(row as usize)).map(|place| u64::from(*place)),
-                );
+                gone.extend(mask.iter().filter_map(|row| places.get(row as usize)).map(|place| u64::from(*place)));
             }
             if !is_usable {
                 outcome.files_lost += originals.len() as u64;
+                lost.push(group);
                 continue;
             }
             for file in originals.iter().filter_map(|original| current(&original.file)) {
@@ -172,7 +174,7 @@ impl Table {
         }
         proposal.adds.extend(mask::write(self.store(), masked).await?);
         proposal.adds.iter_mut().for_each(|add| add.data_change = false);
-        Ok(outcome)
+        Ok((outcome, lost))
     }
 }
 

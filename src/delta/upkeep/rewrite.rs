@@ -1,154 +1,285 @@
-//! Copies the live rows of one partition's files into new ones, and remembers where each row went.
+//! Gives a table other columns or partitions, beside its writers.
+//!
+//! Every file is copied as a compaction would copy it, and then those that were added meanwhile. One commit swaps the
+//! definition and the files. Until then nothing has changed, so it can be killed at any point.
 
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use anyhow::{Context, Result};
-use arrow_array::cast::AsArray;
-use arrow_array::types::UInt64Type;
-use arrow_array::{RecordBatch, UInt64Array};
-use arrow_schema::{DataType, Field, Schema};
+use anyhow::{Context, Result, bail, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
-use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
-use roaring::RoaringTreemap;
 
-use super::choose::Packing;
-use super::sort::Sorter;
+use super::choose::{Effort, Packing};
+use super::copy::{Copied, copy};
+use super::inspect::{footer_shows, may_have_rescued};
+use super::optimize::{Followed, PATIENCE};
+use super::revision::{Plan, Revision, extends};
 use crate::delta::log::actions::{Add, object_path};
-use crate::delta::parquet_file::{self, Access};
-use crate::delta::read::{Projection, batch_rows};
-use crate::delta::write::Spool;
-use crate::delta::{Definition, Store, mask};
-use crate::model::{Column, arrow_fields};
+use crate::delta::{CommitOutcome, Definition, Table, disk_failure};
+use crate::format::Setback;
+use crate::meter::Meter;
+use crate::schema::escalate;
 
-const PARALLEL_OPENS: usize = 8;
+/// What a file's log actions take until the swap, in all of their forms.
+const BYTES_A_FILE: usize = 2560;
+/// How often it catches up with writers before it gives up.
+const MOST_ROUNDS: usize = 200;
+const PARALLEL_FOOTERS: usize = 16;
 
-/// A file that has been copied.
-pub struct Original {
-    pub file: Add,
-    pub mask: RoaringTreemap,
-    /// Each row's number among all of the copies' rows. Empty if the table has no deletion vectors.
-    pub places: Vec<u32>,
+pub struct Rewrite<'a> {
+    pub revision: &'a Revision,
+    pub packing: Packing,
+    /// Nobody has asked for it, so it does only what the columns want.
+    pub is_automatic: bool,
+    pub is_rehearsal: bool,
+    /// Is told of the bytes to copy, and of those that have been.
+    pub progress: Option<&'a Meter>,
 }
 
+#[derive(Default)]
 pub struct Rewritten {
-    pub originals: Vec<Original>,
-    /// Uploaded, each with its number of rows.
-    pub copies: Vec<(Add, u64)>,
+    /// In words.
+    pub changes: Vec<String>,
+    pub files_before: u64,
+    pub bytes_before: u64,
+    pub files_after: u64,
+    pub bytes_after: u64,
 }
 
-/// The work that needs a CPU. Each row carries its original's number and its own, as a last column.
-struct Copier {
-    projection: Projection,
-    schema: Arc<Schema>,
-    sorter: Option<Sorter>,
-    spool: Spool,
-    originals: Vec<Original>,
-    next_row: u64,
-    written: u32,
+/// The copies that one plan has led to.
+struct Work {
+    plan: Plan,
+    followed: Followed,
+    done: Vec<Copied>,
+    /// The paths of the files that have been copied, or need not be.
+    handled: HashSet<String>,
+    moves_values: bool,
 }
 
-impl Copier {
-    /// False once the reader has no more.
-    fn read(&mut self, original: usize, reader: &mut ParquetRecordBatchReader) -> Result<bool> {
-        let Some(stored) = reader.next().transpose()? else { return Ok(false) };
-        let Original { file, mask, .. } = &self.originals[original];
-        let numbers = self.next_row..self.next_row + stored.num_rows() as u64;
-        self.next_row = numbers.end;
-        let mut columns = self.projection.conform(stored, file)?.columns().to_vec();
-        columns.push(Arc::new(UInt64Array::from_iter_values(numbers.clone().map(|row| (original as u64) << 40 | row))));
-        let rows = mask::apply(RecordBatch::try_new(self.schema.clone(), columns)?, numbers.start, mask)?;
-        match &mut self.sorter {
-            Some(sorter) => sorter.push(rows)?,
-            None => self.write(rows)?,
-        }
-        Ok(true)
+impl Work {
+    /// Newest first, since those are the likeliest to need other columns than were planned.
+    fn unhandled(&self) -> Vec<Add> {
+        let live = self.followed.files.iter().filter(|(path, _)| !self.handled.contains(*path));
+        let mut files: Vec<_> = live.filter_map(|(_, file)| file.clone()).collect();
+        files.sort_by_key(|file| std::cmp::Reverse(file.modification_time));
+        files
+    }
+}
+
+impl Table {
+    pub async fn data_bytes(&self) -> Result<u64> {
+        let mut bytes = 0u64;
+        self.log.for_each_file(|file| bytes = bytes.saturating_add(file.size)).await.map(|()| bytes)
     }
 
-    fn write(&mut self, mut rows: RecordBatch) -> Result<()> {
-        for origin in rows.remove_column(rows.num_columns() - 1).as_primitive::<UInt64Type>().values() {
-            if let Some(place) = self.originals[(origin >> 40) as usize].places.get_mut((origin % (1 << 40)) as usize) {
-                *place = self.written;
+    /// `None` if there is nothing to do.
+    pub async fn rewrite(&mut self, rewrite: &Rewrite<'_>) -> Result<Option<Rewritten>> {
+        // The changes that have turned out to leave some value rescued.
+        let (mut work, mut leave_rescued, mut losses) = (None::<Work>, None, 0);
+        let shelf = Arc::new(tempfile::tempfile().with_context(disk_failure)?);
+        for _ in 0..MOST_ROUNDS {
+            self.refresh().await?;
+            let from = self.existing()?.clone();
+            if from.is_blank() || (rewrite.is_automatic && !from.awaits_rewrite()) {
+                return Ok(None);
             }
-            self.written = self.written.wrapping_add(1);
-        }
-        self.spool.push(rows)
-    }
-
-    /// False once all is written.
-    fn drain(&mut self) -> Result<bool> {
-        match self.sorter.as_mut().map(Sorter::next).transpose()?.flatten() {
-            Some(rows) => self.write(rows).map(|()| true),
-            None => self.spool.close().map(|()| false),
-        }
-    }
-}
-
-pub async fn rewrite(
-    store: &Store,
-    definition: &Arc<Definition>,
-    files: Vec<Add>,
-    packing: Packing,
-) -> Result<Rewritten> {
-    let world = &store.world;
-    let masks = mask::load_all(store, files.iter()).await?;
-    let origin = Arc::new(Field::new("origin", DataType::UInt64, false));
-    let schema = Arc::new(Schema::new([&arrow_fields(&definition.columns)[..], &[origin]].concat()));
-    let key: Vec<_> = definition.keying.key.iter().filter_map(|name| Column::find(&definition.columns, name)).collect();
-    let mut copier = Copier {
-        projection: Projection::new(definition.clone(), definition.columns.clone()),
-        sorter: (!key.is_empty()).then(|| Sorter::new(&schema, key, packing.memory / 3)).transpose()?,
-        schema,
-        spool: Spool::new(definition.clone(), world.clone(), packing.file_bytes, (packing.memory / 5).min(24 << 20)),
-        originals: files
-            .iter()
-            .zip(masks)
-            .map(|(file, mask)| Original { file: file.clone(), mask, places: Vec::new() })
-            .collect(),
-        next_row: 0,
-        written: 0,
-    };
-
-    let mut copies = Vec::new();
-    let open = |(original, file): (usize, Add)| async move {
-        let path = object_path(&file.path);
-        anyhow::Ok((original, parquet_file::open(store, &path, Some(file.size), Access::Columns).await?, path))
-    };
-    let mut opened = stream::iter(files.into_iter().enumerate()).map(open).buffered(PARALLEL_OPENS).boxed();
-    while let Some((original, builder, path)) = opened.try_next().await? {
-        let place = || format!("cannot rewrite {}/{path}", store.name());
-        if definition.has_deletion_vectors() {
-            let rows = u32::try_from(builder.metadata().file_metadata().num_rows()).with_context(place)?;
-            copier.originals[original].places = vec![0; rows as usize];
-        }
-        copier.next_row = 0;
-        let rows = batch_rows(&builder);
-        let mut groups = builder.with_batch_size(rows).build().with_context(place)?;
-        while let Some(mut reader) = groups.next_row_group().await.with_context(place)? {
-            // A batch at a time, so that a pipeline's work gets its turn on the same threads.
-            let mut has_more = true;
-            while has_more {
-                let step = move || Ok((copier.read(original, &mut reader)?, copier, reader));
-                (has_more, copier, reader) = world.compute(step).await.with_context(place)?;
-                upload(store, &mut copier.spool, &mut copies).await?;
+            let mut plan = rewrite.revision.plan(&from, false, self.world())?;
+            if leave_rescued.as_ref() == Some(&plan.changes) {
+                plan = rewrite.revision.plan(&from, true, self.world())?;
+            }
+            let goes_on = match &mut work {
+                Some(known) => plan.goes_on_from(&known.plan) && self.follow(&mut known.followed).await?,
+                None => false,
+            };
+            let work = match work.as_mut() {
+                Some(known) if goes_on => {
+                    known.plan = plan;
+                    known
+                }
+                _ => {
+                    let Some(followed) = self.all_files(rewrite).await? else { continue };
+                    let (done, handled) = Default::default();
+                    work.insert(Work { plan, followed, done, handled, moves_values: false })
+                }
+            };
+            let files = self.choose_files(work, &from, rewrite).await?;
+            if rewrite.is_rehearsal {
+                let (changes, bytes_before) = (work.plan.changes.clone(), files.iter().map(|file| file.size).sum());
+                let rewritten =
+                    Rewritten { changes, files_before: files.len() as u64, bytes_before, ..Rewritten::default() };
+                return Ok(Some(rewritten).filter(|_| !files.is_empty() || !from.same_layout(&work.plan.conversion.to)));
+            }
+            if work.plan.is_whole || work.moves_values {
+                from.check_upsertable().context("its rows cannot be changed")?;
+            }
+            if let Err(error) = self.copy_all(files, work, &from, rewrite, &shelf).await {
+                match error.downcast_ref() {
+                    Some(Setback::NeedsRescueColumn) => leave_rescued = Some(work.plan.changes.clone()),
+                    Some(Setback::TooNarrow(trail)) => self.want_wider(&from, trail).await?,
+                    None => return Err(error),
+                }
+                continue;
+            }
+            if work.done.is_empty() && from.same_layout(&work.plan.conversion.to) {
+                return Ok(None);
+            }
+            if let Some(rewritten) = self.swap(work, &from, losses >= PATIENCE).await? {
+                self.checkpoint_if_due().await;
+                self.finish_checkpoint().await;
+                return Ok(Some(rewritten));
+            }
+            losses += 1;
+            if losses >= PATIENCE {
+                self.ask_for_turn("REWRITE START").await?;
             }
         }
+        bail!("its writers change it faster than it can be copied; pause them, and run `alluvium rewrite`")
     }
-    let mut has_more = true;
-    while has_more {
-        (has_more, copier) = world.compute(move || Ok((copier.drain()?, copier))).await?;
-        upload(store, &mut copier.spool, &mut copies).await?;
+
+    /// `None` if they were too many for one commit, and have been packed.
+    async fn all_files(&mut self, rewrite: &Rewrite<'_>) -> Result<Option<Followed>> {
+        let (most, mut files, mut count) = ((rewrite.packing.memory / BYTES_A_FILE).max(1000), BTreeMap::new(), 0);
+        let keep = |file: Add| {
+            count += 1;
+            let stats = file.rows().map(|rows| format!(r#"{{"numRecords":{rows}}}"#));
+            files.extend((count <= most).then(|| (object_path(&file.path), Some(Add { stats, ..file }))));
+        };
+        self.log.for_each_file(keep).await?;
+        if count <= most {
+            return Ok(Some(Followed { version: self.version(), files }));
+        }
+        drop(files);
+        let packing = Packing { effort: Effort::Full, ..rewrite.packing };
+        ensure!(
+            !rewrite.is_rehearsal && self.optimize(packing).await?.files_before > 0,
+            "it has {count} files, and one commit must replace them all; run `alluvium optimize`, or `alluvium rewrite --memory {}MiB`",
+            ((count * BYTES_A_FILE * 3 / 2) >> 20) + 128
+        );
+        Ok(None)
     }
-    // Rows do not tell an empty partition value from a null one, and some readers do.
-    if let Some(original) = copier.originals.first() {
-        copies.iter_mut().for_each(|(copy, _)| copy.partition_values.clone_from(&original.file.partition_values));
+
+    /// Those of the files that have not been looked at and must be copied.
+    async fn choose_files(&self, work: &mut Work, from: &Definition, rewrite: &Rewrite<'_>) -> Result<Vec<Add>> {
+        let files = work.unhandled();
+        if work.plan.is_whole {
+            return Ok(files);
+        }
+        let store = self.store();
+        let looks = files.into_iter().map(|file| async move {
+            let may_matter = !rewrite.is_automatic || may_have_rescued(&file, from);
+            let shown = if may_matter { footer_shows(store, &file, from).await? } else { (false, false) };
+            anyhow::Ok((file, shown))
+        });
+        let looked: Vec<_> = stream::iter(looks.collect::<Vec<_>>()).buffered(PARALLEL_FOOTERS).try_collect().await?;
+        let mut chosen = Vec::new();
+        for (file, (has_rescued, is_refused)) in looked {
+            work.moves_values |= has_rescued;
+            if has_rescued || (is_refused && !rewrite.is_automatic) {
+                chosen.push(file);
+            } else {
+                work.handled.insert(object_path(&file.path));
+            }
+        }
+        Ok(chosen)
     }
-    Ok(Rewritten { originals: copier.originals, copies })
+
+    async fn copy_all(
+        &self,
+        files: Vec<Add>,
+        work: &mut Work,
+        from: &Arc<Definition>,
+        rewrite: &Rewrite<'_>,
+        shelf: &Arc<std::fs::File>,
+    ) -> Result<()> {
+        let (packing, conversion) = (rewrite.packing, &work.plan.conversion);
+        let tell = |bytes: u64, is_done: bool| {
+            rewrite
+                .progress
+                .map(|meter| if is_done { &meter.input_read } else { &meter.input_size }.fetch_add(bytes, Relaxed))
+        };
+        tell(files.iter().map(|file| file.size).sum(), false);
+        for group in groups(files, packing, conversion.moves_partitions) {
+            let bytes = group.iter().map(|file| file.size).sum();
+            let mut copied = copy(self.store(), from, Some(conversion), group, packing).await?;
+            for original in &mut copied.originals {
+                original.shelve(shelf)?;
+                work.handled.insert(object_path(&original.file.path));
+            }
+            work.done.push(copied);
+            tell(bytes, true);
+        }
+        Ok(())
+    }
+
+    /// Records that the type which a column wanted is too narrow. If another writer comes first, that is found again.
+    async fn want_wider(&mut self, from: &Definition, trail: &[usize]) -> Result<()> {
+        let mut columns = from.columns.clone();
+        let Some((first, rest)) = trail.split_first() else { return Ok(()) };
+        escalate(rest.iter().fold(&mut columns[*first], |column, index| &mut column.kind.children_mut()[*index]));
+        let mut proposal = self.propose_upkeep("REWRITE START")?;
+        proposal.definition = Arc::new(from.with_columns(&columns, self.world())?);
+        self.commit(&proposal).await.map(drop)
+    }
+
+    /// `None` if there is more to copy, or another writer came first.
+    async fn swap(&mut self, work: &mut Work, from: &Arc<Definition>, ends_turn: bool) -> Result<Option<Rewritten>> {
+        self.refresh().await?;
+        if self.definition() != Some(from) || !self.follow(&mut work.followed).await? || !work.unhandled().is_empty() {
+            return Ok(None);
+        }
+        let mut proposal = self.propose_upkeep("REWRITE")?;
+        (proposal.definition, proposal.is_exclusive) = (work.plan.conversion.to.clone(), true);
+        let (outcome, lost) = self.replace(&work.done, &work.followed, &mut proposal).await?;
+        for group in lost.iter().rev().map(|group| work.done.remove(*group)) {
+            group.originals.iter().for_each(|original| _ = work.handled.remove(&object_path(&original.file.path)));
+        }
+        let changes_data = work.plan.is_whole || work.moves_values;
+        proposal.adds.iter_mut().for_each(|add| add.data_change = changes_data);
+        proposal.removes.iter_mut().for_each(|remove| remove.data_change = changes_data);
+        if ends_turn {
+            proposal.end_turn();
+        }
+        if !lost.is_empty() || !matches!(self.commit(&proposal).await?, CommitOutcome::Committed(_)) {
+            return Ok(None);
+        }
+        Ok(Some(Rewritten {
+            changes: std::mem::take(&mut work.plan.changes),
+            files_before: outcome.files_before,
+            bytes_before: outcome.bytes_before,
+            files_after: outcome.files_after,
+            bytes_after: outcome.bytes_after,
+        }))
+    }
 }
 
-async fn upload(store: &Store, spool: &mut Spool, copies: &mut Vec<(Add, u64)>) -> Result<()> {
-    for spooled in std::mem::take(&mut spool.finished) {
-        store.put_file(&spooled.path, spooled.bytes).await?;
-        copies.push((spooled.add, spooled.rows));
+impl Plan {
+    /// Whether the copies that were made for an earlier plan are right for this one.
+    fn goes_on_from(&self, earlier: &Self) -> bool {
+        let (new, old) = (&self.conversion.to, &earlier.conversion.to);
+        let is_same = new.id() == old.id() && new.partitions == old.partitions && self.changes == earlier.changes;
+        is_same && extends(&new.columns, &old.columns)
     }
-    Ok(())
+}
+
+/// The files that are copied together. Each group is oldest first, and of one partition unless those are `mixed`.
+fn groups(files: Vec<Add>, packing: Packing, mixed: bool) -> Vec<Vec<Add>> {
+    let (mut groups, mut open) = (Vec::<(Vec<Add>, u64, u64)>::new(), BTreeMap::new());
+    for file in files {
+        let (rows, partition) =
+            (file.rows().unwrap_or(file.size / 8), Some(file.partition_values.clone()).filter(|_| !mixed));
+        let has_room = |index: &usize| {
+            let (files, bytes, held) = &groups[*index];
+            *bytes < packing.file_bytes as u64
+                && held + rows <= packing.most_rows()
+                && files.len() < packing.most_files()
+        };
+        let index = open.get(&partition).copied().filter(has_room).unwrap_or(groups.len());
+        groups.resize_with(groups.len().max(index + 1), Default::default);
+        open.insert(partition, index);
+        let (files, bytes, held) = &mut groups[index];
+        (*bytes, *held) = (*bytes + file.size, *held + rows);
+        files.insert(0, file);
+    }
+    groups.into_iter().map(|(files, ..)| files).collect()
 }

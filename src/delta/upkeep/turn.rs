@@ -1,4 +1,4 @@
-//! A turn for a compaction that keeps losing.
+//! A turn for a compaction or a rewrite that keeps losing.
 //!
 //! Carrying masks over takes more requests than an upsert does, so a writer that commits without a
 //! pause always gets in first. The compaction then says so in the log, and writers wait a moment.
@@ -8,23 +8,26 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::time::{Instant, sleep};
 
-use crate::delta::{Proposal, Table};
-use crate::model::{TableField, Timestamp};
+use crate::delta::{CommitOutcome, Proposal, Stale, Table};
+use crate::model::TableField;
 
 const LONGEST_TURN: Duration = Duration::from_secs(3);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(100);
 
 impl Proposal {
-    pub(super) fn ask_for_turn(&mut self, now: Timestamp) {
-        self.stamp([(TableField::Turn, now.millis())]);
-    }
-
     pub(super) fn end_turn(&mut self) {
         self.stamp([(TableField::Turn, 0)]);
     }
 }
 
 impl Table {
+    /// False if the table has been made anew.
+    pub(super) async fn ask_for_turn(&mut self, operation: &'static str) -> Result<bool> {
+        let (mut request, now) = (self.propose_upkeep(operation)?, self.world().now().millis());
+        request.stamp([(TableField::Turn, now)]);
+        self.turn_given = now;
+        Ok(self.commit(&request).await? != CommitOutcome::Stale(Stale::Positions))
+    }
     /// Each request is waited for once, so a compaction that has died costs one turn.
     pub(in crate::delta) async fn give_way(&mut self) -> Result<()> {
         let asked = |table: &Self| table.stored(TableField::Turn).unwrap_or(0);

@@ -1,4 +1,4 @@
-//! Large files of one partition, written through local disk so that their size costs no memory.
+//! Large files of one partition at a time, written through local disk so that their size costs no memory.
 
 use std::io::Write;
 use std::sync::Arc;
@@ -58,11 +58,26 @@ impl Spool {
         }
     }
 
+    /// For rows that are in order of their partitions.
+    pub fn push_mixed(&mut self, rows: RecordBatch) -> Result<()> {
+        let groups = Split::new(rows.clone(), &self.definition)?.groups;
+        if groups.is_empty() {
+            return self.push(rows);
+        }
+        for (partition, own) in groups {
+            if partition != self.partition {
+                self.close()?;
+            }
+            self.push(rows.slice(own[0] as usize, own.len()))?;
+        }
+        Ok(())
+    }
+
     pub fn push(&mut self, rows: RecordBatch) -> Result<()> {
         if rows.num_rows() == 0 {
             return Ok(());
         }
-        if self.encoder.is_none() {
+        if self.open.is_none() && self.waiting.is_empty() {
             self.partition =
                 Split::new(rows.slice(0, 1), &self.definition)?.groups.pop().map(|(key, _)| key).unwrap_or_default();
         }

@@ -9,10 +9,10 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
 use super::container::{long, sized};
-use super::schema::{Field, Kind, Node};
+use super::schema::{BRANCH, Field, Kind, Node, Tree, VALUE};
 use crate::format::change::logical;
-use crate::json::quote;
-use crate::model::TimeUnit;
+use crate::json::{Object, members, quote};
+use crate::model::{MAX_DEPTH, TimeUnit};
 use crate::schema::time::DAY_MICROS;
 
 /// One value, or the start of one that holds others.
@@ -34,11 +34,15 @@ pub enum Token<'a> {
     Array(&'a Node),
     Map(&'a Node),
     Record(&'a [Field]),
+    /// The record with this number comes next.
+    Recursion(usize),
+    /// A value of this type comes next, and is to be stored with the type's name.
+    Branch(&'a Node),
 }
 
 #[derive(Clone, Copy)]
 pub struct Datum<'a> {
-    pub node: &'a Node,
+    pub tree: &'a Tree,
     pub bytes: &'a [u8],
 }
 
@@ -47,7 +51,11 @@ pub struct Datum<'a> {
 pub fn token<'a>(mut node: &'a Node, rest: &mut &'a [u8]) -> Option<Token<'a>> {
     let index = |rest: &mut &[u8]| usize::try_from(long(rest)?).ok();
     while let Kind::Union(branches) = &node.kind {
-        node = branches.get(index(rest)?)?;
+        let branch = branches.get(index(rest)?)?;
+        if node.names_branch && !matches!(branch.kind, Kind::Null) {
+            return Some(Token::Branch(branch));
+        }
+        node = branch;
     }
     let mut bytes = |length: Option<usize>| match length {
         Some(length) => rest.split_off(..length),
@@ -72,6 +80,7 @@ pub fn token<'a>(mut node: &'a Node, rest: &mut &'a [u8]) -> Option<Token<'a>> {
         Kind::Array(item) => Token::Array(item),
         Kind::Map(value) => Token::Map(value),
         Kind::Record(fields) => Token::Record(fields),
+        Kind::Recursion(number) => Token::Recursion(*number),
     })
 }
 
@@ -90,43 +99,67 @@ pub fn for_each_item<'a>(rest: &mut &'a [u8], mut each: impl FnMut(&mut &'a [u8]
     }
 }
 
-/// Takes a value off the front of `rest`, and its decoded size out of `room`, which may then be negative.
-/// A few bytes can claim two billion nulls.
-#[inline(always)]
-pub fn measure<'a>(node: &'a Node, rest: &mut &'a [u8], room: &mut isize) -> Option<()> {
-    match token(node, rest)? {
-        Token::Text(bytes) => measure_text(bytes, room)?,
-        Token::Bytes(bytes) | Token::Decimal(bytes, _) => *room -= bytes.len() as isize,
-        Token::Record(fields) => *rest = measure_fields(fields, rest, room)?,
-        Token::Array(item) => *rest = measure_items(item, false, rest, room)?,
-        Token::Map(value) => *rest = measure_items(value, true, rest, room)?,
-        _ => {}
-    }
-    (*room >= 0).then_some(())
+/// Takes the decoded sizes of values out of `room`. A few bytes can claim two billion nulls.
+pub struct Measure<'a> {
+    pub tree: &'a Tree,
+    /// Negative once it has run out.
+    pub room: isize,
+    /// Past [`MAX_DEPTH`] once a recursion has gone too deep.
+    pub depth: usize,
 }
 
-#[inline(always)]
-fn measure_text(text: &[u8], room: &mut isize) -> Option<()> {
-    *room -= text.len() as isize;
-    (text.is_ascii() || simdutf8::basic::from_utf8(text).is_ok()).then_some(())
-}
-
-fn measure_fields<'a>(fields: &'a [Field], mut rest: &'a [u8], room: &mut isize) -> Option<&'a [u8]> {
-    for field in fields {
-        measure(&field.node, &mut rest, room)?;
-    }
-    Some(rest)
-}
-
-fn measure_items<'a>(item: &'a Node, has_keys: bool, mut rest: &'a [u8], room: &mut isize) -> Option<&'a [u8]> {
-    for_each_item(&mut rest, |rest| {
-        *room -= item.bytes as isize;
-        if has_keys {
-            measure_text(sized(rest)?, room)?;
+impl<'a> Measure<'a> {
+    /// Takes a value off the front of `rest`.
+    #[inline(always)]
+    pub fn value(&mut self, node: &'a Node, rest: &mut &'a [u8]) -> Option<()> {
+        match token(node, rest)? {
+            Token::Text(bytes) => self.text(bytes)?,
+            Token::Bytes(bytes) | Token::Decimal(bytes, _) => self.room -= bytes.len() as isize,
+            holder @ (Token::Record(_) | Token::Array(_) | Token::Map(_) | Token::Recursion(_) | Token::Branch(_)) => {
+                *rest = self.inside(holder, rest)?
+            }
+            _ => {}
         }
-        measure(item, rest, room)
-    })?;
-    Some(rest)
+        (self.room >= 0).then_some(())
+    }
+
+    #[inline(always)]
+    fn text(&mut self, text: &[u8]) -> Option<()> {
+        self.room -= text.len() as isize;
+        (text.is_ascii() || simdutf8::basic::from_utf8(text).is_ok()).then_some(())
+    }
+
+    fn inside(&mut self, holder: Token<'a>, mut rest: &'a [u8]) -> Option<&'a [u8]> {
+        let levels = usize::from(!matches!(holder, Token::Recursion(_)));
+        self.depth += levels;
+        match holder {
+            _ if self.depth > MAX_DEPTH => return None,
+            Token::Record(fields) => {
+                for field in fields {
+                    self.value(&field.node, &mut rest)?;
+                }
+            }
+            Token::Array(item) | Token::Map(item) => for_each_item(&mut rest, |rest| {
+                self.room -= item.bytes as isize;
+                if matches!(holder, Token::Map(_)) {
+                    self.text(sized(rest)?)?;
+                }
+                self.value(item, rest)
+            })?,
+            Token::Recursion(number) => {
+                let record = &self.tree.records[number];
+                self.room -= record.bytes as isize;
+                self.value(record, &mut rest)?
+            }
+            Token::Branch(node) => {
+                self.room -= node.label().len() as isize;
+                self.value(node, &mut rest)?
+            }
+            _ => {}
+        }
+        self.depth -= levels;
+        Some(rest)
+    }
 }
 
 impl Token<'_> {
@@ -135,11 +168,14 @@ impl Token<'_> {
         let real =
             |text: String| (text.replace("inf", "Infinity"), !text.ends_with(|last: char| last.is_ascii_digit()));
         let quoted = match self {
-            Self::Null | Self::Array(_) | Self::Map(_) | Self::Record(_) => return ("null".to_owned(), false),
+            Self::Null | Self::Array(_) | Self::Map(_) | Self::Record(_) | Self::Recursion(_) | Self::Branch(_) => {
+                return ("null".to_owned(), false);
+            }
             Self::Boolean(value) => return (value.to_string(), false),
             Self::Integer(value) => return (value.to_string(), false),
             Self::Float(value) => return real(format!("{value:?}")),
             Self::Double(value) => return real(format!("{value:?}")),
+            Self::Decimal([], _) => return ("0".to_owned(), false),
             Self::Decimal(bytes, scale) if let Some(digits) = logical::decimal_of(bytes, scale as i32) => {
                 return (digits, false);
             }
@@ -169,12 +205,29 @@ impl Datum<'_> {
     /// For expressions, change events and dead letters. The record has been measured.
     pub fn to_json(self) -> Vec<u8> {
         let mut json = Vec::with_capacity(self.bytes.len() * 3);
-        write_json(self.node, &mut { self.bytes }, &mut json);
+        write_json(self.tree, &self.tree.root, &mut { self.bytes }, &mut json);
         json
+    }
+
+    /// As an object, whatever its schema is. `None` if it is null.
+    pub fn to_row(self) -> Option<Vec<u8>> {
+        let (mut rest, mut row) = (self.bytes, Object::default());
+        match token(&self.tree.root, &mut rest)? {
+            Token::Null => return None,
+            Token::Record(_) if self.tree.root.branches().len() == 1 => return Some(self.to_json()),
+            Token::Branch(record) if self.tree.has_many_records() => {
+                let mut json = Vec::new();
+                write_json(self.tree, record, &mut rest, &mut json);
+                row.push(&quote(BRANCH), &quote(record.label()));
+                members(&json).unwrap_or_default().iter().for_each(|field| row.push(field.quoted, field.value));
+            }
+            _ => row.push(&quote(VALUE), &self.to_json()),
+        }
+        Some(row.finish().into())
     }
 }
 
-fn write_json<'a>(node: &'a Node, rest: &mut &'a [u8], out: &mut Vec<u8>) -> Option<()> {
+fn write_json<'a>(tree: &'a Tree, node: &'a Node, rest: &mut &'a [u8], out: &mut Vec<u8>) -> Option<()> {
     let text = |text: &[u8], out: &mut Vec<u8>| serde_json::to_writer(out, std::str::from_utf8(text).ok()?).ok();
     let token = token(node, rest)?;
     let closer = match token {
@@ -183,21 +236,26 @@ fn write_json<'a>(node: &'a Node, rest: &mut &'a [u8], out: &mut Vec<u8>) -> Opt
             for field in fields {
                 out.extend_from_slice(&field.quoted);
                 out.push(b':');
-                write_json(&field.node, rest, out).map(|()| out.push(b','))?;
+                write_json(tree, &field.node, rest, out).map(|()| out.push(b','))?;
             }
             b'}'
         }
         Token::Array(item) => {
             out.push(b'[');
-            for_each_item(rest, |rest| write_json(item, rest, out).map(|()| out.push(b','))).map(|()| b']')?
+            for_each_item(rest, |rest| write_json(tree, item, rest, out).map(|()| out.push(b','))).map(|()| b']')?
         }
         Token::Map(value) => {
             out.push(b'{');
             let entry = |rest: &mut &'a [u8]| {
                 text(sized(rest)?, out).map(|()| out.push(b':'))?;
-                write_json(value, rest, out).map(|()| out.push(b','))
+                write_json(tree, value, rest, out).map(|()| out.push(b','))
             };
             for_each_item(rest, entry).map(|()| b'}')?
+        }
+        Token::Recursion(number) => return write_json(tree, &tree.records[number], rest, out),
+        Token::Branch(branch) => {
+            out.extend([b"{", &quote(branch.label())[..], b":"].concat());
+            write_json(tree, branch, rest, out).map(|()| b'}')?
         }
         Token::Null => return out.write_all(b"null").ok(),
         Token::Text(bytes) => return text(bytes, out),

@@ -16,10 +16,11 @@ use anyhow::{Context, Result, bail, ensure};
 use self::container::Header;
 pub use self::datum::{Datum, Token, for_each_item, token};
 pub use self::schema::Node;
+use self::schema::Tree;
 use super::change::Shape;
 use super::{Cdc, Options};
 use crate::json::{member, members};
-use crate::model::{Batch, Provenance, RECORD_OVERHEAD};
+use crate::model::{Batch, MAX_DEPTH, Provenance, RECORD_OVERHEAD};
 
 /// The most that a key may take once it is decoded.
 const KEY_BYTES: isize = 64 << 10;
@@ -29,7 +30,7 @@ const PREFIX_BYTES: usize = 5;
 /// A writer's schema.
 pub struct Schema {
     text: String,
-    root: Arc<Node>,
+    tree: Tree,
     pub shape: Arc<Shape>,
 }
 
@@ -56,17 +57,20 @@ pub struct Reader<'a> {
 impl Schema {
     pub fn new(text: String, cdc: Cdc) -> Result<Arc<Self>, String> {
         let parsed = serde_json::from_str(&text).map_err(|error| format!("its schema is not Avro ({error})"))?;
-        let root = Node::parse(&parsed).ok_or(
-            "its schema is not Avro, is recursive, refers to another, or is too large; write it with a plain schema",
-        )?;
-        Ok(Arc::new(Self { text, shape: Shape::of_avro(&root.connect_block(cdc), cdc), root }))
+        let tree = Tree::parse(&parsed)
+            .ok_or("its schema is not Avro, refers to another, or is too large; write it with a plain schema")?;
+        Ok(Arc::new(Self { text, shape: Shape::of_avro(&tree.connect_block(), cdc), tree }))
     }
 
     /// Gives the record's length.
     fn measure(&self, bytes: &[u8], room: &mut isize) -> Result<usize> {
         let mut rest = bytes;
-        *room -= (RECORD_OVERHEAD + self.root.bytes) as isize;
-        match datum::measure(&self.root, &mut rest, room) {
+        let (tree, fixed) = (&self.tree, RECORD_OVERHEAD + self.tree.root.bytes);
+        let mut measure = datum::Measure { tree, room: *room - fixed as isize, depth: 0 };
+        let measured = measure.value(&tree.root, &mut rest);
+        *room = measure.room;
+        match measured {
+            None if measure.depth > MAX_DEPTH => bail!("it is nested deeper than {MAX_DEPTH} levels"),
             Some(()) => Ok(bytes.len() - rest.len()),
             None if *room < 0 => bail!("it would take more than 64 MiB once decoded"),
             None => bail!("it is damaged or cut short"),
@@ -131,7 +135,7 @@ pub fn open_letter(text: &[u8], cdc: Cdc) -> Option<(&[u8], Arc<Shape>)> {
 impl Records<'_> {
     pub fn iter(&self) -> impl Iterator<Item = Datum<'_>> {
         let spans = [&0].into_iter().chain(&self.ends).zip(&self.ends);
-        spans.map(|(start, end)| Datum { node: &self.schema.root, bytes: &self.data[*start..*end] })
+        spans.map(|(start, end)| Datum { tree: &self.schema.tree, bytes: &self.data[*start..*end] })
     }
 }
 
@@ -184,7 +188,8 @@ impl<'a> Reader<'a> {
         let records = framed(schema, key, &mut { KEY_BYTES }).ok()?;
         let json = records.iter().next()?.to_json();
         // Debezium's types need their schema block.
-        let block = records.schema.shape.block.as_ref().filter(|_| self.options.cdc == Cdc::Debezium);
+        let block =
+            records.schema.shape.block.as_ref().filter(|_| self.options.cdc == Cdc::Debezium && json.starts_with(b"{"));
         Some(block.map(|block| with_block(block.as_bytes(), &json)).unwrap_or(json))
     }
 }

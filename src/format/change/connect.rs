@@ -9,8 +9,8 @@ use serde_json::Value;
 
 use super::logical::Logical;
 use crate::format::Cdc;
-use crate::json::{member, members};
-use crate::model::{Column, MAX_NAME_BYTES, TimeUnit, Type, column_name};
+use crate::json::{Object, items, member, members};
+use crate::model::{Column, MAX_NAME_BYTES, TimeUnit, Type};
 
 const REMEMBERED_BYTES: usize = 4 << 20;
 const MAX_NESTING: usize = 10;
@@ -22,16 +22,24 @@ pub struct Shape {
     pub logical: HashMap<String, Logical>,
     /// As JSON, for the fields that allow nulls.
     pub defaults: HashMap<String, String>,
-    /// The block itself, if the record came with an Avro schema in its place.
+    /// The fields that the database fills in the rows that it had before them.
+    pub filled: Vec<String>,
+    /// The block itself, if the record is kept without it.
     pub block: Option<String>,
+    /// Its records are no change events, and have values that must be [converted](Self::convert).
+    pub converts: bool,
+    /// Of the fields that hold structs with such values.
+    nested: HashMap<String, Shape>,
 }
 
 type ByBlock = HashMap<Vec<u8>, Arc<Shape>>;
 
-#[derive(Default)]
-pub struct Shapes(Mutex<(ByBlock, usize)>);
+pub struct Shapes(Mutex<(ByBlock, usize)>, Cdc);
 
 impl Shapes {
+    pub fn new(cdc: Cdc) -> Self {
+        Self(Mutex::default(), cdc)
+    }
     fn known(&self, block: &[u8]) -> Option<Arc<Shape>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).0.get(block).cloned()
     }
@@ -60,7 +68,9 @@ impl Shapes {
     }
 
     fn learn(&self, block: &[u8]) -> Arc<Shape> {
-        let shape = Arc::new(Shape::of(&serde_json::from_slice(block).unwrap_or_default(), Cdc::Debezium));
+        let parsed = serde_json::from_slice(block).unwrap_or_default();
+        let shape =
+            if self.1 == Cdc::Off { Shape::of_avro(&parsed, self.1) } else { Shape::of(&parsed, self.1).into() };
         let (known, bytes) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
         *bytes += block.len();
         if *bytes > REMEMBERED_BYTES {
@@ -85,25 +95,76 @@ impl Shape {
     fn of(schema: &Value, cdc: Cdc) -> Self {
         let find = |wanted| fields(schema).find(|(name, _)| *name == wanted).map(|(_, field)| field);
         let row = find("after").filter(|_| cdc == Cdc::Debezium && find("op").is_some()).unwrap_or(schema);
+        Self::of_struct(row, cdc, 0)
+    }
+
+    fn of_struct(row: &Value, cdc: Cdc, depth: usize) -> Self {
         let mut shape = Self::default();
         for (name, field) in fields(row) {
-            let default = Some(&field["default"]).filter(|default| !default.is_null() && field["optional"] == true);
+            let default = Some(&field["default"]).filter(|default| !default.is_null());
+            shape.filled.extend(default.map(|_| name.to_owned()));
+            let default = default.filter(|_| field["optional"] == true);
             shape.defaults.extend(default.map(|default| (name.to_owned(), default.to_string())));
-            let Some((kind, logical)) = describe(field, 0) else { continue };
-            shape.columns.push(Column::new(column_name(name), kind));
+            let Some((kind, logical)) = describe(field, cdc, depth) else { continue };
+            let (column, item) = (column_of(name, field, kind, logical), innermost(field));
+            if cdc == Cdc::Off {
+                let inner = (item["type"] == "struct" && logical == Logical::Plain)
+                    .then(|| Self::of_struct(item, cdc, depth + 1))
+                    .filter(|inner| inner.converts);
+                let is_spelled = item["type"] == "string" || item["parameters"]["spelled"] == "number";
+                shape.converts |= inner.is_some() || (logical != Logical::Plain && !is_spelled);
+                shape.nested.extend(inner.map(|inner| (name.to_owned(), inner)));
+            }
+            shape.columns.push(column);
             shape.logical.insert(name.to_owned(), logical);
         }
         shape
     }
+
+    /// A record with Connect's spellings made plain. `columns` are those that it goes into, as far as they are known.
+    pub fn convert(&self, record: &[u8], columns: &[Column]) -> Option<Vec<u8>> {
+        if let Some(items) = items(record).filter(|_| self.converts) {
+            let item = |item: &&[u8]| self.convert(item, columns).unwrap_or_else(|| item.to_vec());
+            return Some([b"[", &Vec::from_iter(items.iter().map(item)).join(&b',')[..], b"]"].concat());
+        }
+        let mut plain = Object::default();
+        for field in self.converts.then(|| members(record).ok())?? {
+            let kind = Column::find(columns, &field.name).map(|index| &columns[index].kind);
+            let converted = match (self.nested.get(&*field.name), self.logical.get(&*field.name)) {
+                (Some(inner), _) => inner.convert(field.value, kind.map_or(&[], Type::members)),
+                (_, Some(logical)) => {
+                    kind.map_or(*logical, |kind| logical.for_column(kind)).convert(field.value).ok()?
+                }
+                _ => None,
+            };
+            plain.push(field.quoted, converted.as_deref().unwrap_or(field.value));
+        }
+        Some(plain.finish().into())
+    }
 }
 
+/// The field, or the items of its arrays.
+fn innermost(field: &Value) -> &Value {
+    std::iter::successors(Some(field), |field| field.get("items")).last().unwrap_or(field)
+}
+
+fn column_of(name: &str, field: &Value, kind: Type, logical: Logical) -> Column {
+    let mut column = Column::of_field(name, kind);
+    column.notes_mut().former_names = serde_json::from_value(field["aliases"].clone()).unwrap_or_default();
+    if innermost(field)["type"] != "string"
+        && matches!(logical, Logical::Date | Logical::Timestamp(_) | Logical::Time(_))
+    {
+        column.visit(&mut |column| column.notes_mut().counts_time = true);
+    }
+    column
+}
 fn is_unsigned_bigint(kind: &str) -> bool {
     let kind = kind.to_ascii_uppercase();
     kind.starts_with("BIGINT") && (kind.contains("UNSIGNED") || kind.contains("ZEROFILL"))
 }
 
 /// `None` leaves the field to inference.
-fn describe(field: &Value, depth: usize) -> Option<(Type, Logical)> {
+fn describe(field: &Value, cdc: Cdc, depth: usize) -> Option<(Type, Logical)> {
     let name = field["name"].as_str().unwrap_or_default();
     let known = ["io.debezium.time.", "io.debezium.data.", "org.apache.kafka.connect.data."];
     let parameter = |name: &str| field["parameters"][name].as_str()?.parse::<i32>().ok();
@@ -140,16 +201,18 @@ fn describe(field: &Value, depth: usize) -> Option<(Type, Logical)> {
         (_, "double" | "float64") => plain(Type::Double),
         (_, "string") => plain(Type::String),
         (_, "bytes") => plain(Type::Binary),
-        (_, "array") => describe(&field["items"], depth + 1).map(|(kind, logical)| (Type::array(kind), logical)),
+        (_, "array") => describe(&field["items"], cdc, depth + 1).map(|(kind, logical)| (Type::array(kind), logical)),
         (_, "map") if field["keys"]["type"] == "string" => {
-            plain(Type::map(Type::String, describe(&field["values"], depth + 1)?.0))
+            plain(Type::map(Type::String, describe(&field["values"], cdc, depth + 1)?.0))
         }
         (_, "struct") => {
             let mut columns = Vec::new();
             for (name, field) in fields(field) {
-                let (kind, _) = describe(field, depth + 1)
-                    .filter(|(_, logical)| *logical == Logical::Plain || field["type"] == "string")?;
-                columns.extend(Column::find(&columns, name).is_none().then(|| Column::new(column_name(name), kind)));
+                // Only the top level of a change event's row is converted.
+                let is_converted =
+                    |logical: &Logical| *logical == Logical::Plain || field["type"] == "string" || cdc == Cdc::Off;
+                let (kind, logical) = describe(field, cdc, depth + 1).filter(|(_, logical)| is_converted(logical))?;
+                columns.push(column_of(name, field, kind, logical));
             }
             plain(Type::Struct(columns)).filter(|(kind, _)| !kind.children().is_empty())
         }

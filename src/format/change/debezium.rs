@@ -6,7 +6,7 @@ use super::connect::Shapes;
 use super::source::{Field, Source};
 use super::{Body, ChangeEvent, Connector, Route, Verb};
 use crate::json::{self, Cursor, Names, Parse, integer, string};
-use crate::model::{Style, Timestamp};
+use crate::model::{Style, TimeUnit, Timestamp};
 
 pub const DELETED_FLAG: &str = "__deleted";
 
@@ -31,6 +31,7 @@ enum Part {
     EventCount,
     Collections,
     Ddl,
+    TableChanges,
     Column,
 }
 
@@ -50,7 +51,8 @@ impl Part {
             "status" => Self::Status,
             "event_count" => Self::EventCount,
             "data_collections" => Self::Collections,
-            "ddl" | "tableChanges" => Self::Ddl,
+            "ddl" => Self::Ddl,
+            "tableChanges" => Self::TableChanges,
             _ => Self::Column,
         };
         (part, name.strip_prefix("__").and_then(|added| Source::slot(added.strip_prefix("source_").unwrap_or(added))))
@@ -79,6 +81,21 @@ impl<'a> Payload<'a> {
         self.get(part).filter(|value| value.starts_with(b"{"))
     }
 
+    /// A snapshot drops each table before it describes it, which means nothing.
+    fn drops_table(&self) -> bool {
+        let is_drop =
+            |change: &&[u8]| json::members(change).is_ok_and(|it| json::member(&it, "type") == Some(b"\"DROP\""));
+        matches!(self.source.get(Field::Snapshot), None | Some(b"false" | b"\"false\""))
+            && self.get(Part::TableChanges).and_then(json::items).is_some_and(|changes| changes.iter().any(is_drop))
+    }
+
+    /// In nanoseconds.
+    fn emitted(&self) -> i64 {
+        let time = self.get(Part::FinerTime).or(self.get(Part::Millis)).and_then(integer).unwrap_or(0);
+        let scale = TimeUnit::shown_by(time).map_or(0, |unit| unit.scale() + 3);
+        time.saturating_mul(10i64.pow(scale as u32))
+            .saturating_add(self.source.get(Field::Row).and_then(integer).unwrap_or(0))
+    }
     fn is_heartbeat(&self) -> bool {
         self.has != 0 && self.has & !(1 << Part::Millis as u32 | 1 << Part::FinerTime as u32) == 0
     }
@@ -116,6 +133,9 @@ impl Reader {
 
         let (has_source, keep) = (payload.object(Part::Source).is_some(), |part| sent.bytes.slice_ref(part));
         let is_envelope = has_source || payload.has < 1 << Part::Deleted as u32;
+        if event.is_keyless {
+            event.emitted = payload.emitted();
+        }
         let (source, op, is_named) = match payload.get(Part::Op).filter(|_| is_envelope).and_then(operation) {
             Some(b'm') => return Ok(Message::Other(None)),
             Some(op) => {
@@ -144,9 +164,20 @@ impl Reader {
                 let millis = payload.get(Part::Millis).and_then(integer);
                 return Ok(Message::Other(millis.and_then(|millis| millis.checked_mul(1000)).map(Timestamp)));
             }
+            None if has_source && payload.drops_table() => {
+                *body = Body::Dropped;
+                // It comes on the server's topic, and is about a table that has its own.
+                let own = |route: Arc<Route>| {
+                    let names = [topic, route.schema.as_deref().or(route.db.as_deref()), route.table.as_deref()];
+                    let topic = names.into_iter().collect::<Option<Vec<_>>>().map(|names| names.join("."));
+                    Arc::new(Route { topic, ..Route::clone(&route) })
+                };
+                let route = self.route(&payload.source, topic).map(own);
+                return Ok(if route.is_some() { Message::Change(route) } else { Message::Other(None) });
+            }
             None if topic.is_some_and(|topic| topic.starts_with("__debezium-heartbeat"))
                 || [Part::Status, Part::EventCount, Part::Collections].into_iter().all(|part| payload.has(part))
-                || (has_source && payload.has(Part::Ddl)) =>
+                || (has_source && (payload.has(Part::Ddl) || payload.has(Part::TableChanges))) =>
             {
                 return Ok(Message::Other(None));
             }
@@ -172,6 +203,9 @@ impl Reader {
             (rank.position, rank.overlap, *previous_commit) = source.position();
         }
         *logged = source.logged();
+        event.starts_snapshot = snapshot.starts_with(b"\"first");
+        event.ends_snapshot = snapshot.starts_with(b"\"last");
+
         *connector = match source.get(Field::Connector).filter(|name| name.starts_with(b"\"")) {
             Some(b"\"postgresql\"") => Connector::Postgres,
             None if source.get(Field::Lsn).is_some() => Connector::Postgres,

@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use bytes::Bytes;
 
 use futures::future::try_join_all;
@@ -17,17 +17,17 @@ use super::keying::keying;
 use super::keys::{Keys, Reader, abandoned_key};
 use super::rows::Decoding;
 use super::values::Seen;
-use super::{Action, Destination, Events, mongo};
-use crate::format::{Certainty, Retry};
+use super::{Action, Destination, Events, keyless, mongo};
+use crate::format::{Certainty, Remark, Retry};
 use crate::merge::{Change, ChangeBatch, Dialect, Op, TypedRow, Wanted};
-use crate::model::{Column, KeyHash, Order, Rank, Style, Type, fold_name, fold_names};
+use crate::model::{Column, KeyHash, Keying, Order, Rank, Style, Type, fold_name, fold_names};
 use crate::runtime::{Allowance, World};
 use crate::schema::{RESCUED, SOURCE, Target};
 
 pub struct ChangeDecoder {
     pub(super) read: Arc<ReadEvents>,
     pub(super) batch: Arc<ChangeBatch>,
-    pub(super) ignored: BTreeSet<String>,
+    pub(super) remarks: BTreeSet<Remark>,
     pub(super) seen: Seen,
     pub(super) world: World,
     /// The target before inference saw any row.
@@ -55,40 +55,11 @@ impl ChangeDecoder {
     pub async fn new(events: Events, table: Destination, nulls: &Arc<Allowance>, world: &World) -> Result<Self> {
         let (events, table) = world.compute(move || with_key(events, table)).await?;
         nulls.expect_rows(events.len());
-        let (parts, seen) = read_all(&events, &table, world).await?;
-        let (shared, destination) = (events.clone(), table.clone());
-        let choose_columns = move || {
-            let keys = parts.iter().flat_map(|(_, keys, _)| keys.iter().flatten());
-            let target = destination
-                .target_for(shared.iter().zip(parts.iter().flat_map(|(actions, ..)| actions)), keys.clone())?;
-            let of_key =
-                keys.clone().next().map(|_| target.of_key(&destination.keying.key).map(Arc::new)).transpose()?;
-            drop(keys);
-            Ok((target, of_key, parts))
+        let keyed = match key_events(&events, &table, Certainty::Tentative, world).await? {
+            Some(keyed) => keyed,
+            None => key_events(&events, &table, Certainty::Inferred, world).await?.context("the keys have no types")?,
         };
-        let (target, of_key, parts) = world.compute(choose_columns).await?;
-        let hash = |((mut actions, keys, _), events): (Part, &Arc<Vec<_>>)| {
-            let (events, of_key, options) = (events.clone(), of_key.clone(), table.options.clone());
-            world.compute(move || {
-                let hashes = match &of_key {
-                    Some(target) => Decoding { options: &options, target, certainty: Certainty::Inferred, nulls: None }
-                        .hashes(&events, &keys, &mut actions)?,
-                    None => vec![None; events.len()],
-                };
-                let unkeyed = events
-                    .iter()
-                    .zip(&hashes)
-                    .zip(&mut actions)
-                    .filter(|((event, hash), _)| event.is_implied && hash.is_none());
-                unkeyed.for_each(|(_, action)| *action = Action::Skip);
-                Ok((actions, hashes))
-            })
-        };
-        let (mut actions, mut hashes) = (Chunks::default(), Vec::with_capacity(events.len()));
-        for (own, keys) in try_join_all(parts.into_iter().zip(&events.0).map(hash)).await? {
-            actions.push_chunk(own);
-            hashes.extend(keys);
-        }
+        let KeyedEvents { target, actions, hashes, seen } = keyed;
         let read = Arc::new(ReadEvents {
             events,
             actions,
@@ -100,7 +71,7 @@ impl ChangeDecoder {
         });
         let shared = read.clone();
         let batch = Arc::new(world.compute(move || Ok(shared.batch(hashes))).await?);
-        let mut this = Self { read, batch, ignored: BTreeSet::new(), seen, world: world.clone(), base: target };
+        let mut this = Self { read, batch, remarks: BTreeSet::new(), seen, world: world.clone(), base: target };
         this.decode(Arc::default(), false).await?;
         Ok(this)
     }
@@ -113,8 +84,8 @@ impl ChangeDecoder {
         &*self.read
     }
 
-    pub fn key(&self) -> &[String] {
-        &self.read.table.keying.key
+    pub fn keying(&self) -> &Keying {
+        &self.read.table.keying
     }
 
     /// The table's columns to read of the wanted rows.
@@ -122,8 +93,8 @@ impl ChangeDecoder {
         let (table, mut names) = (&self.read.table, fold_names(&Vec::from_iter(wanted.columns.iter().cloned())));
         names.extend([RESCUED].into_iter().chain(wanted.has_documents.then_some(mongo::DOCUMENT)).map(str::to_owned));
         let is_sent = |column: &Column| !(is_rank_column(column) || (table.options.metadata && column.name == SOURCE));
-        let is_wanted =
-            |column: &&Column| (wanted.is_whole && is_sent(column)) || names.contains(&fold_name(&column.name));
+        let is_named = |column: &Column| names.contains(&fold_name(&column.name));
+        let is_wanted = |column: &&Column| (wanted.is_whole && is_sent(column)) || is_named(column);
         table.columns.iter().filter(is_wanted).cloned().collect()
     }
 
@@ -137,10 +108,16 @@ impl ChangeDecoder {
         let (mut certainty, mut retry) = (Certainty::Tentative, None);
         if self.read.table.keying.style == Some(Style::Documents) {
             let own = self.read.actions.iter().filter_map(Action::row).filter(|_| !has_ops);
-            let special: Vec<_> =
+            let mut special: Vec<_> =
                 own.chain(made.iter().map(|(_, row)| row)).flat_map(|row| mongo::columns(row)).collect();
+            // One document's value says nothing against the column that another's has made.
+
+            let mut met = BTreeSet::new();
+            special.retain(|it| {
+                Column::find(&self.read.target.columns, it.field()).is_none() && met.insert(fold_name(&it.name))
+            });
             if self.read.target.lacks(special.iter()) {
-                self.base.suggest(special);
+                self.base.suggest(special.iter());
                 (Arc::make_mut(&mut self.read).target, retry) = (self.base.clone(), Some(Retry::Infer));
             }
         }
@@ -166,18 +143,18 @@ impl ChangeDecoder {
             };
             let chunks = if has_ops { 0 } else { self.read.events.0.len() };
             let (rows, ops) = futures::try_join!(rows, try_join_all((0..chunks).map(decode)))?;
-            let ((rows, ignored), ops) = match (rows, ops.into_iter().collect::<Result<Vec<_>, _>>()) {
+            let ((rows, remarks), ops) = match (rows, ops.into_iter().collect::<Result<Vec<_>, _>>()) {
                 (Ok(rows), Ok(ops)) => (rows, ops),
                 (Err(why), _) | (_, Err(why)) => {
                     retry = Some(why);
                     continue;
                 }
             };
-            self.ignored.extend(ignored);
+            self.remarks.extend(remarks);
             let mut changes = Arc::make_mut(&mut self.batch).changes.iter_mut();
-            for (ops, ignored) in ops {
+            for (ops, remarks) in ops {
                 ops.into_iter().zip(&mut changes).for_each(|(op, change)| change.op = op);
-                self.ignored.extend(ignored);
+                self.remarks.extend(remarks);
             }
             let has_rows = || {
                 rows.iter().any(Result::is_ok)
@@ -202,6 +179,56 @@ impl ChangeDecoder {
     }
 }
 
+struct KeyedEvents {
+    target: Target,
+    actions: Chunks<Action>,
+    hashes: Vec<Option<KeyHash>>,
+    seen: Seen,
+}
+
+/// Reads the events, and hashes their keys. `None` if that was tentative, and inference must see the keys.
+async fn key_events(
+    events: &Events,
+    table: &Arc<Destination>,
+    certainty: Certainty,
+    world: &World,
+) -> Result<Option<KeyedEvents>> {
+    let (parts, seen) = read_all(events, table, world).await?;
+    let (shared, destination) = (events.clone(), table.clone());
+    let choose_columns = move || {
+        let keys = parts.iter().flat_map(|(_, keys, _)| keys.iter().flatten());
+        let read = shared.iter().zip(parts.iter().flat_map(|(actions, ..)| actions));
+        let target = destination.target_for(read, keys.clone(), certainty == Certainty::Inferred)?;
+        let of_key = keys.clone().next().map(|_| target.of_key(&destination.keying.key).map(Arc::new)).transpose()?;
+        drop(keys);
+        Ok((target, of_key, parts))
+    };
+    let (target, of_key, parts) = world.compute(choose_columns).await?;
+    let hash = |((mut actions, keys, _), events): (Part, &Arc<Vec<_>>)| {
+        let (events, of_key, options) = (events.clone(), of_key.clone(), table.options.clone());
+        world.compute(move || {
+            let hashes = match &of_key {
+                Some(target) => Decoding { options: &options, target, certainty, nulls: None }.hashes(
+                    &events,
+                    &keys,
+                    &mut actions,
+                )?,
+                None => Some(vec![None; events.len()]),
+            };
+            let unkeyed = events.iter().zip(hashes.iter().flatten()).zip(&mut actions);
+            let unkeyed = unkeyed.filter(|((event, hash), _)| event.is_implied && hash.is_none());
+            unkeyed.for_each(|(_, action)| *action = Action::Skip);
+            Ok(hashes.map(|hashes| (actions, hashes)))
+        })
+    };
+    let (mut actions, mut hashes) = (Chunks::default(), Vec::with_capacity(events.len()));
+    for part in try_join_all(parts.into_iter().zip(&events.0).map(hash)).await? {
+        let Some((own, keys)) = part else { return Ok(None) };
+        actions.push_chunk(own);
+        hashes.extend(keys);
+    }
+    Ok(Some(KeyedEvents { target, actions, hashes, seen }))
+}
 /// Settles the table's key, and adds the deletes that follow from it.
 fn with_key(mut events: Events, mut table: Destination) -> Result<(Events, Arc<Destination>)> {
     if table.options.is_keyed() {
@@ -209,7 +236,10 @@ fn with_key(mut events: Events, mut table: Destination) -> Result<(Events, Arc<D
     }
     table.check_options()?;
     let abandoned = |event| abandoned_key(event, &table.keying.key);
-    if !table.options.key.is_empty() && events.iter().any(|event| abandoned(event).is_some()) {
+    table.check_routes(events.iter())?;
+    if table.keying.is_keyless() {
+        events = events.iter().flat_map(|event| keyless::removal(event).into_iter().chain([event.clone()])).collect();
+    } else if !table.options.key.is_empty() && events.iter().any(|event| abandoned(event).is_some()) {
         events = events.iter().flat_map(|event| [event.clone()].into_iter().chain(abandoned(event))).collect();
     }
     Ok((events, Arc::new(table)))

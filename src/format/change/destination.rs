@@ -38,6 +38,39 @@ impl Destination {
             && fold_names(&self.options.key) != fold_names(&self.keying.key)
     }
 
+    /// The other names that a top-level column's field has, or has had.
+    pub(super) fn aliases_of(&self, name: &str) -> Vec<String> {
+        let stored = Column::find(&self.columns, name).map(|index| &self.columns[index]);
+        let mut aliases = Vec::from_iter(stored.iter().flat_map(|it| it.notes.aliases().chain([&it.name])).cloned());
+        for rename in &self.options.renames {
+            if let [old] = &rename.old[..]
+                && [old, &rename.new].iter().any(|it| fold_name(it) == fold_name(name))
+            {
+                aliases.extend([old.clone(), rename.new.clone()]);
+            }
+        }
+        aliases.retain(|alias| alias != name);
+        aliases
+    }
+
+    /// Fails if two database tables would go into this one, though the path is meant to give each its own.
+    pub(super) fn check_routes<'a>(&self, events: impl Iterator<Item = &'a ChangeEvent>) -> Result<()> {
+        let (keying, mut last) = (&self.keying, None);
+        let Some(source) = keying.source.as_ref().filter(|_| self.shares_options) else { return Ok(()) };
+        for event in events.filter(|event| last.replace(Arc::as_ptr(&event.route)) != Some(Arc::as_ptr(&event.route))) {
+            let route = &event.route;
+            let is_merged = route.topic.is_some() && route.topic == keying.topic;
+            let is_namesake = route.table.as_ref().is_some_and(|table| source.ends_with(&format!(".{table}")));
+            let is_row = event.style == Some(Style::Enveloped) && !event.is_redriven;
+            ensure!(
+                !is_row || !is_namesake || is_merged || route.has_full_name(source),
+                "{} and {source} have one name in the table's path, and nothing of the first was acknowledged; use a path \
+                 with {{db}}/{{schema}}/{{table}}, or leave one out with --exclude",
+                route.full_name().unwrap_or_default()
+            );
+        }
+        Ok(())
+    }
     pub(super) fn converters(&self) -> FieldConverters<'_> {
         let (options, columns) = (&self.options, self.columns.iter());
         let declared = columns.clone().filter(|_| self.is_ours).chain(&options.schema).collect();
@@ -82,6 +115,7 @@ impl Destination {
         &self,
         events: impl Iterator<Item = (&'a ChangeEvent, &'a Action)> + Clone,
         keys: impl Iterator<Item = &'a [u8]> + Clone,
+        observes_keys: bool,
     ) -> Result<Target> {
         let (options, mut partitions) = (&self.options, self.partitions.clone());
         let mut settings = options.schema_settings(self.changes);
@@ -112,7 +146,8 @@ impl Destination {
         }
         let new_keys = columns.is_empty().then(|| keys.clone()).into_iter().flatten().filter(|key| key.contains(&b'.'));
         let fine_times: BTreeSet<_> = new_keys.flat_map(|key| finer_than_micros(key, TimeUnit::Micros)).collect();
-        let mut suggested: Vec<_> = fine_times.into_iter().map(|name| Column::new(name, Type::String)).collect();
+        let fine_times: Vec<_> = fine_times.into_iter().map(|name| Column::of_field(&name, Type::String)).collect();
+        let mut shapes = Vec::new();
         if self.keying.style == Some(Style::Documents) {
             ensure!(
                 columns.is_empty()
@@ -121,16 +156,20 @@ impl Destination {
             );
             declared.retain(|column| column.name != mongo::ID);
             declared.splice(..0, [mongo::ID, mongo::DOCUMENT].map(|name| Column::new(name, Type::String)));
+            settings.renames.clear();
         } else {
             let shaped = events.filter(|(event, action)| event.shape.is_some() && !matches!(action, Action::Refuse(_)));
-            let mut shapes: Vec<_> = shaped.filter_map(|(event, _)| event.shape.as_ref()).collect();
+            let mut met = foldhash::HashSet::default();
+            shapes.extend(shaped.filter_map(|(event, _)| event.shape.as_ref()));
             shapes.dedup_by(|a, b| Arc::ptr_eq(a, b));
-            let columns = shapes.iter().flat_map(|shape| options.columns_of(shape));
-            suggested.extend(columns.filter(|column| column.name != DELETED_FLAG).cloned());
+            shapes.retain(|shape| met.insert(Arc::as_ptr(shape)));
         }
         let mut target = Target::new(settings, &columns, partitions)?;
-        target.suggest(suggested);
-        if self.keying.key.iter().any(|name| Column::find(&target.columns, name).is_none()) {
+        target.suggest(fine_times.iter());
+        for shape in shapes {
+            target.suggest(options.columns_of(shape).filter(|column| column.name != DELETED_FLAG));
+        }
+        if observes_keys || self.keying.key.iter().any(|name| Column::find(&target.columns, name).is_none()) {
             target.infer(keys);
             target.settle();
         }

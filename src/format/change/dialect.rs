@@ -118,8 +118,10 @@ impl Dialect for ReadEvents {
     }
 
     fn complete(&self, index: usize, earlier: &Row) -> Made {
-        let missing = self.missing(index);
-        self.made(index, toast::complete(self.sent(index), missing, &self.text(earlier, Some(missing)))?, missing)
+        let (missing, columns) = (self.missing(index), &self.target.columns);
+        let stored = missing.iter().filter_map(|field| Some(columns[Column::find(columns, field)?].name.clone()));
+        let earlier = self.text(earlier, Some(&Vec::from_iter(stored.chain(missing.iter().cloned()))));
+        self.made(index, toast::complete(self.sent(index), missing, &earlier, columns)?, missing)
     }
 
     fn patch(&self, index: usize, earlier: &Row) -> Option<Made> {
@@ -132,7 +134,12 @@ impl Dialect for ReadEvents {
     fn mend(&self, index: usize, later: &Row, owed: &[String]) -> Made {
         let mut stored = self.sent_columns(index);
         stored.retain(|name| !owed.contains(name));
-        let mended = toast::complete(&toast::without(&self.text(later, None), owed)?, owed, self.sent(index))?;
+        let mended = toast::complete(
+            &toast::without(&self.text(later, None), owed)?,
+            owed,
+            self.sent(index),
+            &self.target.columns,
+        )?;
         self.made(index, mended, &[&stored[..], self.missing(index)].concat())
     }
 

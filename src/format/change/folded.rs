@@ -11,9 +11,10 @@ use super::decoder::ReadEvents;
 use super::destination::is_rank_column;
 use super::toast::TOASTABLE_BYTES;
 use super::{Action, ChangeDecoder, ChangeEvent};
-use crate::merge::{DeletedRow, Effects, Fold, Known, Lookup, Op, Row, TypedRow, gather};
+use crate::format::{Remark, Snapshots};
+use crate::merge::{ChangeBatch, DeletedRow, Effects, Fold, Known, Lookup, Op, Row, TypedRow, gather};
 use crate::model::{
-    ARRIVAL, Column, DeadLetter, Keying, OVERLAP, POSITION, Partition, Rank, SNAPSHOT, Type, UTC, arrow_fields,
+    ARRIVAL, Column, DeadLetter, Hint, Keying, OVERLAP, POSITION, Partition, Rank, SNAPSHOT, Type, UTC, arrow_fields,
 };
 
 pub enum Outcome {
@@ -32,7 +33,11 @@ pub struct Folded {
     pub letters: Vec<DeadLetter>,
     /// How many of the flush's messages come before the first letter's.
     pub good_messages: Option<usize>,
-    pub ignored: BTreeSet<String>,
+    pub remarks: BTreeSet<Remark>,
+    /// Those of the keying's hints that are about some of the new rows, and so are not cured.
+    pub uncured: Vec<Hint>,
+    pub has_snapshot: bool,
+    pub filtered: usize,
     /// What the user is to be warned of.
     pub notices: Vec<String>,
     /// The changes that were applied, or found to be out of date.
@@ -44,7 +49,8 @@ pub struct Folded {
 
 impl Folded {
     pub fn changes_nothing(&self) -> bool {
-        self.rows.is_empty() && self.effects.replaced.is_empty() && self.effects.truncated.is_none()
+        let Effects { replaced, removed, deleted, truncated, .. } = &self.effects;
+        self.rows.is_empty() && replaced.is_empty() && removed.is_empty() && deleted.is_empty() && truncated.is_none()
     }
 }
 
@@ -54,7 +60,11 @@ impl ChangeDecoder {
         loop {
             let (read, batch, shared) = (self.read.clone(), self.batch.clone(), known.clone());
             let fold = move || {
-                Ok(if read.table.options.is_keyed() { batch.fold(&shared, &*read) } else { batch.append_all() })
+                Ok(match read.table.options.is_keyed() {
+                    true if read.table.keying.is_keyless() => batch.fold_keyless(&shared),
+                    true => batch.fold(&shared, &*read),
+                    false => batch.append_all(),
+                })
             };
             let fold = self.world.compute(fold).await?;
             if !fold.lookups.is_empty() {
@@ -80,10 +90,10 @@ impl ChangeDecoder {
             if made.len() < texts.len() {
                 Arc::make_mut(&mut self.read).is_strict = true;
             } else if columns == self.read.target.columns {
-                let (read, epochs) = (self.read.clone(), known.timeline.ended.len());
-                let mut folded = self.world.compute(move || read.finish(fold, &made, epochs)).await?;
+                let (read, batch, epochs) = (self.read.clone(), self.batch.clone(), known.timeline.ended.len());
+                let mut folded = self.world.compute(move || read.finish(&batch, fold, &made, epochs)).await?;
                 folded.notices.extend(self.seen.notice());
-                folded.ignored.clone_from(&self.ignored);
+                folded.remarks.clone_from(&self.remarks);
                 return Ok(Outcome::Folded(Box::new(folded)));
             }
         }
@@ -92,13 +102,21 @@ impl ChangeDecoder {
 
 impl ReadEvents {
     /// `made` are the fold's encoded rows, decoded. The table had this many ended `epochs`.
-    fn finish(&self, fold: Fold, made: &[TypedRow], epochs: usize) -> Result<Folded> {
+    fn finish(&self, batch: &ChangeBatch, fold: Fold, made: &[TypedRow], epochs: usize) -> Result<Folded> {
         let Fold { rows, refused, mut effects, outdated, is_overtaken, .. } = fold;
         let typed =
             rows.iter().filter_map(|(_, row, rank)| if let Row::Typed(row) = row { Some((row, rank)) } else { None });
         let encoded = rows.iter().filter(|(_, row, _)| matches!(row, Row::Encoded(_))).map(|(.., rank)| rank);
-        let (rows, ranks): (Vec<&TypedRow>, Vec<&Rank>) = typed.chain(made.iter().zip(encoded)).unzip();
-        let columns = self.layout(ranks.iter().any(|rank| rank.position.is_some()))?;
+        let mut columns = self.layout(rows.iter().any(|(.., rank)| rank.position.is_some()))?;
+        self.note_gone_columns(&mut columns);
+        let keying = self.hinted(batch, &effects.timeline, &columns);
+        let is_about = |hint: &Hint, rank: &Rank| hint.rows().is_some_and(|rows| rows.contain(*rank));
+        let replaces = self.table.options.snapshots == Snapshots::Replace;
+        let stale = keying.hints.iter().find(|hint| replaces && matches!(hint, Hint::StaleRows { .. }));
+        let kept = typed.chain(made.iter().zip(encoded)).filter(|(_, rank)| stale.is_none_or(|it| !is_about(it, rank)));
+        let (rows, ranks): (Vec<&TypedRow>, Vec<&Rank>) = kept.unzip();
+        let uncured =
+            keying.hints.iter().filter(|hint| ranks.iter().any(|rank| is_about(hint, rank))).cloned().collect();
         let (schema, mut ranks) = (Arc::new(Schema::new(arrow_fields(&columns))), &ranks[..]);
         let with_ranks = |batch: RecordBatch| {
             let own = ranks.split_off(..batch.num_rows()).unwrap_or_default();
@@ -110,7 +128,7 @@ impl ReadEvents {
         let rows = gather(&rows)?.into_iter().map(with_ranks).collect::<Result<_, _>>()?;
         self.encode_deleted(&mut effects);
         let is_applied = |(index, (event, action)): &(usize, (&ChangeEvent, &Action))| {
-            !matches!(action, Action::Skip) && !event.is_implied && !refused.contains_key(index)
+            !matches!(action, Action::Skip | Action::Unwanted) && !event.is_implied && !refused.contains_key(index)
         };
         let restarts = effects.timeline.ended.iter().skip(epochs);
         let restarts = restarts.filter_map(|(head, _)| head.logged.time).map(|time| {
@@ -127,12 +145,17 @@ impl ReadEvents {
             effects,
             columns,
             partitions: self.target.partitions.clone(),
-            keying: self.table.keying.clone(),
+            keying,
+            uncured,
+            has_snapshot: batch.changes.iter().any(|change| change.rank.is_snapshot),
+            filtered: (self.actions.iter().zip(&batch.changes))
+                .filter(|(action, change)| matches!((action, &change.op), (Action::Unwanted, _) | (_, Op::Put(None))))
+                .count(),
             applied: self.events.iter().zip(self.actions.iter()).enumerate().filter(is_applied).count(),
             outdated,
             good_messages: refused.keys().next().map(|index| self.events[*index].messages_before as usize),
             letters: refused.into_iter().map(letter).collect(),
-            ignored: BTreeSet::new(),
+            remarks: BTreeSet::new(),
             is_overtaken,
         })
     }

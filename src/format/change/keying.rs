@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Body, ChangeEvent, Destination, Events, mongo};
 use crate::format::Cdc;
 use crate::json::{member, members};
-use crate::model::{Keying, Style, column_name, fold_names};
+use crate::model::{Keying, ROW_HASH, Style, column_name, fold_name, fold_names};
 
 /// The field that Debezium's topic router adds to the keys of the tables that it merges.
 pub const PHYSICAL_TABLE: &str = "__dbz__physicalTableIdentifier";
@@ -38,6 +38,10 @@ pub fn keying(changes: &Events, table: &Destination) -> Keying {
     if keying.key.is_empty() || (table.columns.is_empty() && given.is_some()) {
         let tombstones =
             || changes.iter().filter(|change| change.is_tombstone() && !table.columns.is_empty()).find_map(message_key);
+        let is_row = |change: &&ChangeEvent| !matches!(change.body, Body::Truncate | Body::Bad(_));
+        let is_keyless = keying.style == Some(Style::Enveloped)
+            && table.columns.is_empty()
+            && own.clone().find(is_row).is_some_and(|change| change.is_keyless);
         let mut sent = || own.find_map(message_key).or_else(tombstones).filter(|_| options.cdc != Cdc::Off);
         keying.key = match keying.style {
             Some(Style::Documents) => Some(vec![mongo::ID.to_owned()]),
@@ -45,8 +49,18 @@ pub fn keying(changes: &Events, table: &Destination) -> Keying {
             _ if table.shares_options && !options.has_own_key => sent().or(given),
             _ => given.or_else(sent),
         }
+        .or(is_keyless.then(|| vec![ROW_HASH.to_owned()]))
         .unwrap_or_default();
+        for (name, rename) in keying.key.iter_mut().filter_map(|name| {
+            let renames = options.renames.iter().filter(|_| table.columns.is_empty());
+            let rename =
+                renames.into_iter().find(|it| matches!(&it.old[..], [old] if fold_name(old) == fold_name(name)))?;
+            Some((name, rename))
+        }) {
+            name.clone_from(&rename.new);
+        }
     }
+
     let is_on_topic = |change: &&ChangeEvent| change.route.topic.is_some() && change.route.topic == keying.topic;
     let events = || changes.iter().filter(|change| change.is_event() && change.style == keying.style);
     let mut own =

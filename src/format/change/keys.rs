@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::keying::PHYSICAL_TABLE;
 use super::mongo::{self, Operation};
 use super::values::{FieldConverters, Values};
-use super::{Body, ChangeEvent, Destination, Route, Verb};
+use super::{Body, ChangeEvent, Destination, Route, Verb, keyless};
 use crate::format::{Cdc, DropList};
 use crate::json::{self, Object, member, members};
 use crate::model::{Style, fold_name};
@@ -22,6 +22,8 @@ pub enum Action {
     Delete,
     Truncate,
     Skip,
+    /// `--where` leaves it out.
+    Unwanted,
     Refuse(String),
 }
 
@@ -87,6 +89,8 @@ pub struct Reader<'a> {
     unread: DropList,
     /// The last route that was found to be the table's.
     mirrored: Option<&'a Arc<Route>>,
+    /// For each of the key's columns, the other names that its field may have.
+    aliases: Vec<Vec<String>>,
     key: Object,
     pub keys: Keys,
 }
@@ -97,7 +101,8 @@ impl<'a> Reader<'a> {
         let read = if options.cdc == Cdc::Off { DropList::default() } else { options.rules.reads(&options.drop) };
         let unread = if read.is_empty() { options.drop.clone() } else { options.drop.without(&read) };
         let (key, keys) = Default::default();
-        Self { table, converters: table.converters(), read, unread, mirrored: None, key, keys }
+        let aliases = table.keying.key.iter().map(|name| table.aliases_of(name)).collect();
+        Self { table, converters: table.converters(), read, unread, mirrored: None, aliases, key, keys }
     }
 
     /// Also adds to the keys.
@@ -118,8 +123,9 @@ impl<'a> Reader<'a> {
         let has_envelopes = matches!(keying.style, Some(Style::Enveloped | Style::Documents));
         match &change.body {
             Body::Bad(why) => Err(why.clone()),
+            Body::Dropped => Ok(Action::Skip),
             _ if let unwanted @ (Ok(false) | Err(_)) = change.is_wanted(&table.options) => {
-                unwanted.map(|_| Action::Skip)
+                unwanted.map(|_| Action::Unwanted)
             }
             // It only follows a delete, or there is nothing to delete from.
             Body::Tombstone
@@ -132,9 +138,13 @@ impl<'a> Reader<'a> {
                     .to_owned())
             }
             _ if !is_known && table.options.cdc != Cdc::Off && !is_mirrored() => Err(format!(
-                "it is a change to {}, and the table mirrors {}; put {{topic}}, or {{db}}, {{schema}} and {{table}}, in the table's path",
+                "it is a change to {}, and the table mirrors {}; put {{topic}}, or {{db}}, {{schema}} and {{table}}, in the table's path{}",
                 route.full_name().unwrap_or_default(),
-                keying.source.as_deref().unwrap_or_default()
+                keying.source.as_deref().unwrap_or_default(),
+                match route.full_name().zip(keying.source.as_ref()).is_some_and(|(name, own)| name.starts_with(own)) {
+                    true => ", or if it is a partition, set publish.via.partition.root=true on the connector",
+                    false => "",
+                }
             )),
             _ if !is_known
                 && let Some((own, other)) = keying.server.as_ref().zip(route.server.as_ref())
@@ -177,7 +187,7 @@ impl<'a> Reader<'a> {
     }
 
     fn row(&mut self, change: &ChangeEvent) -> Result<Action, String> {
-        let Self { table, converters, read, unread, key, keys, .. } = self;
+        let Self { table, converters, read, unread, aliases, key, keys, .. } = self;
         let (options, names, mut filtered) = (&table.options, &table.keying.key, Vec::new());
         let (sent, verb) = match &change.body {
             Body::Row(row, verb) => (Some(row), Some(*verb)),
@@ -185,9 +195,12 @@ impl<'a> Reader<'a> {
             Body::Delete(before) => (before.as_ref(), None),
             _ => (None, None),
         };
+        let converted = change.shape.as_ref().zip(sent).and_then(|(shape, sent)| shape.convert(sent, &table.columns));
+        let converted = converted.map(Bytes::from);
+        let sent = converted.as_ref().or(sent);
         let shaped = match sent.filter(|_| options.cdc == Cdc::Off && !options.rules.is_empty()) {
             Some(record) if let Some(shaped) = options.shape(record, &change.place())? => Some(shaped),
-            Some(_) => return Ok(Action::Skip),
+            Some(_) => return Ok(Action::Unwanted),
             None => None,
         };
         let sent = shaped.as_ref().or(sent);
@@ -205,26 +218,31 @@ impl<'a> Reader<'a> {
             Cdc::Off => Values::as_they_are(text),
         };
         let mut row = values(text, None, false)?;
+        if table.keying.is_keyless() {
+            key.clear();
+            return keyless::action(change, &row, read, key).inspect(|_| key.finish_into(&mut keys.text));
+        }
         let in_message =
             change.key_fields.as_ref().and_then(|(fields, shape)| values(fields, shape.as_ref(), true).ok());
         let is_document = *names == [mongo::ID];
-        if let Some(extra) =
-            in_message.iter().flat_map(|fields| &fields.members).find(|field| !is_in_key(&field.name(), names))
-            && options.key.is_empty()
+        if let Some(extra) = in_message.iter().flat_map(|fields| &fields.members).find(|field| {
+            !is_in_key(&field.name(), names) && !aliases.iter().any(|names| is_in_key(&field.name(), names))
+        }) && options.key.is_empty()
             && !is_document
         {
+            let old = if let [only] = &names[..] { only } else { "OLD" };
             return Err(format!(
-                "its key has {:?}, and the table's is {names:?}; mirror to a new table, or name the old key with --key",
+                "its key has {0:?}, and the table's is {names:?}; if that column was renamed, ingest and redrive with --rename {old}={0}; else mirror to a new table, or name the old key with --key",
                 extra.name()
             ));
         }
 
         key.clear();
-        for name in names {
+        for (name, aliases) in names.iter().zip(&*aliases) {
             let from_message = in_message
                 .as_ref()
-                .and_then(|fields| fields.get(name).or_else(|| fields.get("id").filter(|_| is_document)));
-            let in_row = row.get(name);
+                .and_then(|fields| fields.get_any(name, aliases).or_else(|| fields.get("id").filter(|_| is_document)));
+            let in_row = row.get_any(name, aliases);
             let value = match verb {
                 Some(_) => in_row.or(from_message),
                 None => {
@@ -244,7 +262,11 @@ impl<'a> Reader<'a> {
                         &json::quote(&json::string(bare).unwrap_or(String::from_utf8_lossy(bare))),
                     );
                 }
-                (None, _) if verb.is_some() => return Err(format!("its key {name:?} is missing or null; check --key")),
+                (None, _) if verb.is_some() => {
+                    return Err(format!(
+                        "its key {name:?} is missing or null; check --key, or pass --rename OLD=NEW if it was renamed"
+                    ));
+                }
                 (None, _) => {
                     return Err(format!(
                         "the delete has {name:?} neither in its key nor in \"before\"; give the table a replica identity that has it"
@@ -260,11 +282,12 @@ impl<'a> Reader<'a> {
             }
         }
         let text = || row.rewritten().unwrap_or_else(keep);
-        let is_lacking =
-            |name: &&String| in_message.as_ref().map_or(verb.is_some(), |fields| fields.get(name).is_none());
-        let lacking = names.iter().find(is_lacking).filter(|_| table.expects_key(change));
+        let is_lacking = |(name, aliases): &(&String, &Vec<String>)| {
+            in_message.as_ref().map_or(verb.is_some(), |fields| fields.get_any(name, aliases).is_none())
+        };
+        let lacking = names.iter().zip(&*aliases).find(is_lacking).filter(|_| table.expects_key(change));
         let action = match (verb, &row.fault) {
-            _ if let Some(name) = lacking => Action::Refuse(lost_key(name)),
+            _ if let Some((name, _)) = lacking => Action::Refuse(lost_key(name)),
             (None, _) => Action::Delete,
             (_, Some(fault)) => Action::Refuse(fault.clone()),
             _ if let Some(name) = row.missing.iter().find(|name| read.touches(name)) => Action::Refuse(format!(

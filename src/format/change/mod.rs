@@ -11,7 +11,9 @@ mod decoder;
 mod destination;
 mod dialect;
 mod folded;
+mod hints;
 mod keying;
+mod keyless;
 mod keys;
 mod letter;
 pub(super) mod logical;
@@ -30,13 +32,14 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-pub(super) use self::connect::Shape;
+pub(super) use self::connect::{Shape, Shapes};
 pub use self::decoder::ChangeDecoder;
 pub use self::destination::Destination;
 pub use self::folded::{Folded, Outcome};
 use self::keys::Action;
 pub use self::logical::Decimals;
 pub use self::parser::{Parsed, Parser};
+pub(super) use self::rescued::restored;
 use super::rules::Subject;
 use super::unpack::Place;
 use super::{Expression, Options};
@@ -104,6 +107,11 @@ pub struct ChangeEvent {
     connector: Connector,
     /// The position of the PostgreSQL commit before its own, or 0 if the event has that as null.
     previous_commit: Option<i64>,
+    starts_snapshot: bool,
+    ends_snapshot: bool,
+    emitted: i64,
+    /// It came by a transport that has keys, and so shows that its table has none.
+    is_keyless: bool,
     body: Body,
     /// `None` for a tombstone, and for what did not parse.
     style: Option<Style>,
@@ -123,6 +131,8 @@ enum Body {
     Delete(Option<Bytes>),
     Tombstone,
     Truncate,
+    /// The database table has been dropped.
+    Dropped,
     /// A MongoDB event's payload.
     Document(Bytes),
 }
@@ -171,6 +181,10 @@ impl ChangeEvent {
             is_redriven: self.is_redriven,
             may_defer: self.connector == Connector::Postgres && self.style == Some(Style::Enveloped),
             previous_commit: self.previous_commit,
+            is_implied: self.is_implied,
+            starts_snapshot: self.starts_snapshot,
+            ends_snapshot: self.ends_snapshot,
+            emitted: self.emitted,
         }
     }
 

@@ -31,7 +31,7 @@ pub struct Parsed {
 
 impl Parser {
     pub fn new(options: Arc<Options>) -> Self {
-        Self { options, shapes: Shapes::default() }
+        Self { options, shapes: Shapes::new(Cdc::Debezium) }
     }
 
     /// The batch comes after `before` messages of its flush.
@@ -105,6 +105,10 @@ impl Parsing<'_> {
             logged: Logged::default(),
             connector: Connector::Unknown,
             previous_commit: None,
+            starts_snapshot: false,
+            ends_snapshot: false,
+            emitted: 0,
+            is_keyless: topic.is_some() && !place.hides_key && key.as_deref().is_none_or(|key| key == b"null"),
             body: Body::Tombstone,
             style: None,
             shape: place.shape.cloned(),

@@ -8,15 +8,15 @@ use anyhow::Result;
 use super::destination::finer_than_micros;
 use super::keys::Keys;
 use super::{Action, ChangeEvent};
-use crate::format::rows::{Certainty, Extras, Refusal, Rows};
+use crate::format::rows::{Certainty, Extras, Refusal, Remark, Rows};
 use crate::format::{BATCH_CELLS, Options, Retry};
 use crate::merge::{Op, TypedRow};
-use crate::model::{Column, KeyHash, Type, fold_name};
+use crate::model::{Column, KeyHash, TimeUnit, Type, fold_name};
 use crate::runtime::Allowance;
 use crate::schema::Target;
 
-/// An item for each that was given, and the fields that were left out.
-pub type Decoded<T> = Result<(Vec<T>, BTreeSet<String>), Retry>;
+/// An item for each that was given.
+pub type Decoded<T> = Result<(Vec<T>, BTreeSet<Remark>), Retry>;
 
 #[derive(Clone, Copy)]
 pub struct Decoding<'a> {
@@ -51,7 +51,7 @@ impl ChangeEvent {
 impl Decoding<'_> {
     /// Each text as a row, or the words for its dead letter.
     pub fn rows(self, mut texts: &[(&ChangeEvent, impl AsRef<[u8]>)]) -> Result<Decoded<Result<TypedRow, String>>> {
-        let (mut decoded, mut ignored) = (Vec::with_capacity(texts.len()), BTreeSet::new());
+        let (mut decoded, mut remarks) = (Vec::with_capacity(texts.len()), BTreeSet::new());
         let leaves = self.target.columns.iter().map(Column::leaves).sum::<usize>().max(1);
         while !texts.is_empty() {
             let capacity = texts.len().min(BATCH_CELLS / 2 / leaves + 1);
@@ -71,15 +71,15 @@ impl Decoding<'_> {
                 });
                 (cells, bytes) = (cells + text.len() / 8 + rows.take_cells(), bytes + text.len());
             }
-            let (batch, _, fields) = rows.finish()?;
+            let (batch, fields) = rows.finish()?;
             if let Some(nulls) = self.nulls {
                 nulls.take(refusals.len(), batch.get_array_memory_size().saturating_sub(bytes))?;
             }
             let mut rows = TypedRow::all(batch);
             decoded.extend(refusals.into_iter().filter_map(|why| why.map(Err).or_else(|| rows.next().map(Ok))));
-            ignored.extend(fields);
+            remarks.extend(fields);
         }
-        Ok(Ok((decoded, ignored)))
+        Ok(Ok((decoded, remarks)))
     }
 
     pub fn ops(self, events: &[ChangeEvent], actions: &[Action]) -> Result<Decoded<Op>> {
@@ -97,7 +97,7 @@ impl Decoding<'_> {
             }
             ops.push(op);
         }
-        Ok(self.rows(&texts)?.map(|(rows, ignored)| {
+        Ok(self.rows(&texts)?.map(|(rows, remarks)| {
             for (owner, row) in owners.into_iter().zip(rows) {
                 match &mut ops[owner] {
                     Op::Partial(own, missing) => {
@@ -106,7 +106,7 @@ impl Decoding<'_> {
                     op => *op = row.map_or_else(Op::Misfit, |row| Op::Put(Some(row))),
                 }
             }
-            (ops, ignored)
+            (ops, remarks)
         }))
     }
 
@@ -120,7 +120,7 @@ impl Decoding<'_> {
             Action::Patch => Op::Patch,
             Action::Delete => Op::Delete,
             Action::Truncate => Op::Truncate,
-            Action::Skip => Op::Skip,
+            Action::Skip | Action::Unwanted => Op::Skip,
             Action::Refuse(why) => Op::Refuse(why.clone()),
         }
     }
@@ -132,28 +132,39 @@ impl Decoding<'_> {
         })
     }
 
-    /// Decodes the keys as their columns will hold them, so that `"1"` and `1` are one key. Refuses those that do not fit.
-    pub fn hashes(self, events: &[ChangeEvent], keys: &Keys, actions: &mut [Action]) -> Result<Vec<Option<KeyHash>>> {
+    /// Decodes the keys as their columns will hold them, so that `"1"` and `1` are one key. Refuses those that do not
+    /// fit, or gives `None` if inference has not seen them.
+    pub fn hashes(
+        self,
+        events: &[ChangeEvent],
+        keys: &Keys,
+        actions: &mut [Action],
+    ) -> Result<Option<Vec<Option<KeyHash>>>> {
         let is_time = |column: &&Column| matches!(column.kind, Type::Timestamp | Type::TimestampNtz);
         let times: Vec<_> = self.target.columns.iter().filter(is_time).map(|column| fold_name(&column.name)).collect();
         let (mut rows, mut decoded) =
             (Rows::new(self.target, self.certainty, events.len()), Vec::with_capacity(events.len()));
         for (index, key) in keys.iter().enumerate().filter_map(|(index, key)| Some((index, key?))) {
             let extras = Extras { time_unit: events[index].extras(self.options, false).time_unit, ..Extras::default() };
-            let finer = if times.is_empty() { Vec::new() } else { finer_than_micros(key, extras.time_unit) };
+            let mut units = self.target.columns.iter().filter_map(|column| column.notes.time_unit);
+            let unit = units.find(|_| extras.time_unit == TimeUnit::Auto).unwrap_or(extras.time_unit);
+            let finer = if times.is_empty() { Vec::new() } else { finer_than_micros(key, unit) };
             rows.take_cells();
             let why = if let Some(name) = finer.iter().find(|name| times.contains(&fold_name(name))) {
                 format!(
                     "its key {name:?} is finer than a microsecond, so a timestamp column would take two keys for one; \
                      mirror to a new table with that column as a string in --schema"
                 )
-            } else if let Err(Refusal::Bad(why)) = rows.push(key, &extras) {
+            } else if let Err(refusal) = rows.push(key, &extras) {
+                let (Refusal::Bad(why), Certainty::Inferred) = (refusal, self.certainty) else { return Ok(None) };
                 let cause = why
                     .split("; ")
                     .next()
                     .unwrap_or_default()
                     .replace("missing or null, but the column is NOT NULL", "empty, which a partition takes for null");
-                format!("its key does not fit: {cause}; correct it at its producer, or mirror to a new table")
+                let own = why.rsplit("; ").next().filter(|cure| cure.contains("redrive"));
+                let cure = own.unwrap_or("correct it at its producer, or mirror to a new table");
+                format!("its key does not fit: {cause}; {cure}")
             } else {
                 decoded.push(index);
                 continue;
@@ -161,7 +172,9 @@ impl Decoding<'_> {
             actions[index] = Action::Refuse(why);
         }
         let mut hashes = vec![None; events.len()];
-        KeyHash::of_rows(rows.finish()?.0.columns(), |row, hash| hashes[decoded[row]] = Some(hash))?;
-        Ok(hashes)
+        KeyHash::of_rows(rows.finish()?.0.columns(), &self.target.columns, |row, hash| {
+            hashes[decoded[row]] = Some(hash)
+        })?;
+        Ok(Some(hashes))
     }
 }

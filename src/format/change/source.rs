@@ -18,12 +18,13 @@ pub enum Field {
     ChangeLsn,
     File,
     Offset,
+    Row,
     /// Only a flattened event has it among these.
     Op,
 }
 
 /// The table's names, and then in the order of [`Field`].
-const FIELDS: [&str; 16] = [
+const FIELDS: [&str; 17] = [
     "name",
     "db",
     "schema",
@@ -39,6 +40,7 @@ const FIELDS: [&str; 16] = [
     "change_lsn",
     "file",
     "pos",
+    "row",
     "op",
 ];
 

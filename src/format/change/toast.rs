@@ -6,7 +6,7 @@ use foldhash::HashSet;
 
 use super::logical::{decimal, variable_decimal};
 use crate::json::{Object, items, members, quote, string};
-use crate::model::{fold_name, fold_names};
+use crate::model::{Column, fold_name, fold_names};
 
 /// PostgreSQL moves no value out of a row that is smaller than about twice this.
 pub const TOASTABLE_BYTES: usize = 1000;
@@ -68,14 +68,17 @@ pub fn without(row: &[u8], columns: &[String]) -> Result<Bytes, String> {
 }
 
 /// The row, which lacks the `missing` columns, with those taken from an earlier one.
-pub fn complete(row: &[u8], missing: &[String], earlier: &[u8]) -> Result<Bytes, String> {
+pub fn complete(row: &[u8], missing: &[String], earlier: &[u8], columns: &[Column]) -> Result<Bytes, String> {
     let (mut whole, earlier) = (Object::default(), members(earlier)?);
     members(row)?.iter().for_each(|member| whole.push(member.quoted, member.value));
     for name in missing {
         let exact = earlier.iter().rfind(|member| member.name == **name);
-        if let Some(member) =
-            exact.or_else(|| earlier.iter().rfind(|member| fold_name(&member.name) == fold_name(name)))
-        {
+        let column = Column::find(columns, name);
+        let is_same = |other: &str| match column {
+            Some(_) => Column::find(columns, other) == column,
+            None => fold_name(other) == fold_name(name),
+        };
+        if let Some(member) = exact.or_else(|| earlier.iter().rfind(|member| is_same(&member.name))) {
             whole.push(&quote(name), member.value);
         }
     }

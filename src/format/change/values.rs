@@ -110,6 +110,9 @@ impl<'t> Values<'t> {
         found.filter(|value| *value.json != *b"null")
     }
 
+    pub fn get_any(&self, column: &str, aliases: &[String]) -> Option<&Value<'t>> {
+        self.get(column).or_else(|| aliases.iter().find_map(|alias| self.get(alias)))
+    }
     pub fn add(&mut self, value: &Value<'t>) {
         self.members.push(value.clone());
         self.is_rewritten = true;
@@ -147,7 +150,13 @@ impl<'a> Types<'a> {
         let (kind, declared) = self.found.get(name).copied().unwrap_or_else(|| {
             let folded = fold_name(name);
             let find = |columns: &[&'a Column]| {
-                columns.iter().find(|column| fold_name(&column.name) == folded).map(|column| &column.kind)
+                let is_alike =
+                    |it: &&&Column| [&it.name].into_iter().chain(it.notes.aliases()).any(|it| fold_name(it) == folded);
+                columns
+                    .iter()
+                    .find(|it| it.field() == name)
+                    .or_else(|| columns.iter().find(is_alike))
+                    .map(|it| &it.kind)
             };
             let (kind, declared) = (find(&self.columns), find(&self.declared));
             // A type that is not the user's gives no scale, but still tells an infinite time.

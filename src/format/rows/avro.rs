@@ -30,7 +30,8 @@ impl<'a> Reader<'a, '_> {
                     self.value(&field.node, &mut columns.builders[index], row)?;
                     previous = index;
                 }
-                _ => matches!(token(&field.node, &mut self.rest)?, Token::Null).then_some(())?,
+                Found::Unknown => matches!(token(&field.node, &mut self.rest)?, Token::Null).then_some(())?,
+                Found::Taken => return None,
             }
         }
         Some(())
@@ -39,6 +40,9 @@ impl<'a> Reader<'a, '_> {
     #[inline(always)]
     fn value(&mut self, node: &'a Node, builder: &mut Builder, row: usize) -> Option<()> {
         builder.seek(row);
+        if builder.is_strict {
+            return None;
+        }
         let is_stored = match (token(node, &mut self.rest)?, &builder.column.kind) {
             (Token::Null, _) => true,
             (Token::Text(bytes), Type::String) | (Token::Bytes(bytes), Type::Binary) => builder.push_bytes(bytes),
@@ -59,6 +63,7 @@ impl<'a> Reader<'a, '_> {
             (holder @ (Token::Record(_) | Token::Array(_) | Token::Map(_)), _) => {
                 return self.container(holder, builder, row).map(|()| builder.nulls.push_value());
             }
+            (Token::Recursion(_) | Token::Branch(..), _) => false,
             (other, Type::String) => builder.push_bytes(other.spell().0.as_bytes()),
             _ => false,
         };

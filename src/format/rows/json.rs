@@ -2,12 +2,34 @@
 
 use std::collections::BTreeSet;
 
-use crate::json::{Cursor, Syntax, minify_into};
-use crate::model::{MAX_NAME_BYTES, TimeUnit, Type};
+use crate::json::{Cursor, Number, Syntax, minify_into, non_finite};
+use crate::model::{DateOrder, MAX_NAME_BYTES, TimeUnit, Type};
 use crate::schema::{Builder, Fields, Found, STEP, SchemaChanges, Target, Values, time};
 
 /// Bounds the warnings about input whose field names never repeat.
-const NAMED_IGNORED_FIELDS: usize = 100;
+const MOST_REMARKS: usize = 100;
+
+/// What the user is to be told of a field, by its path.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Remark {
+    Ignored(String),
+    /// A value was rescued, since only this option could say how to read it.
+    Unsettled(String, &'static str),
+}
+
+impl Remark {
+    pub fn words(&self, table: &str) -> String {
+        match self {
+            Self::Ignored(field) => format!(
+                "the field {field:?} is not a column of {table}, and is left out; use --schema-changes add to keep it"
+            ),
+            Self::Unsettled(field, option) => format!(
+                "no value of {field:?} in {table} has shown how to read its times, so they are in _rescued_data until one \
+                 does; say it with {option}, here and in `alluvium rewrite`"
+            ),
+        }
+    }
+}
 
 /// A null takes as much memory as a value, so a short text can fill a great deal of it. No text
 /// of 16 MiB has this many values.
@@ -56,7 +78,7 @@ impl From<Syntax> for Stop {
 pub struct Workspace {
     /// The row's `_rescued_data`, without its closing brace.
     pub rescued: Vec<u8>,
-    pub ignored: BTreeSet<String>,
+    pub remarks: BTreeSet<Remark>,
     pub time_unit: TimeUnit,
     /// The values and nulls that the current message has added to the columns.
     pub cells: usize,
@@ -141,6 +163,11 @@ impl Reader<'_> {
         self.cursor.colon()?;
         self.cursor.peek();
         let start = self.cursor.at;
+        let may_split =
+            matches!(found, Found::Taken) && self.certainty == Certainty::Tentative && self.target.follows();
+        if may_split && self.target.may_grow() {
+            return Err(Stop::NeedsInference);
+        }
         if !self.cursor.skip()? {
             return Ok(None);
         }
@@ -153,15 +180,14 @@ impl Reader<'_> {
         let path = format!("{}{}", fields.path, String::from_utf8_lossy(name).replace(STEP, "\\0"));
         match (found, self.target.settings.changes) {
             _ if self.certainty == Certainty::Tentative && self.target.may_grow() => return Err(Stop::NeedsInference),
-            (_, SchemaChanges::Add) => self.rescue(&path, start),
+            (_, SchemaChanges::Follow | SchemaChanges::Add) => self.rescue(&path, start),
             (Found::Taken, _) => {
                 let path = self.path(&path);
                 return Err(self.fail(format!(
                     "{path:?} and another field mean the same column; redrive with --schema-changes add to rescue it"
                 )));
             }
-            (_, SchemaChanges::Ignore) if self.workspace.ignored.len() >= NAMED_IGNORED_FIELDS => {}
-            (_, SchemaChanges::Ignore) => drop(self.workspace.ignored.insert(path.replace(STEP, ""))),
+            (_, SchemaChanges::Ignore) => self.remark(Remark::Ignored(path.replace(STEP, ""))),
             (_, SchemaChanges::Reject) => {
                 let path = self.path(&path);
                 return Err(
@@ -180,7 +206,7 @@ impl Reader<'_> {
         let start = self.cursor.at;
         let unit = self.workspace.time_unit;
         // An inferred type changes where a settled one converts.
-        let open = builder.provisional && self.certainty == Certainty::Tentative;
+        let open = (builder.provisional && self.certainty == Certainty::Tentative) || builder.is_strict;
         let stored = match (first, &mut builder.values) {
             (b'"', Values::Bytes { offsets, data }) if matches!(builder.column.kind, Type::String) => {
                 self.cursor.string_into(data)?;
@@ -191,21 +217,34 @@ impl Reader<'_> {
             (b'"', _) => {
                 let text = self.cursor.string(&mut self.workspace.scratch)?;
                 match builder.column.kind {
-                    Type::Timestamp if let Some(micros) = time::rfc3339(text) => builder.push_integer(micros),
+                    Type::Timestamp
+                        if !builder.is_strict
+                            && let Some(micros) = time::rfc3339(text) =>
+                    {
+                        builder.push_integer(micros)
+                    }
                     _ => !open && builder.push_text(text, unit),
                 }
             }
-            (b'-' | b'0'..=b'9', _) => {
-                let number = self.cursor.number()?;
+            (b'-' | b'0'..=b'9', _) if let Ok(number) = self.cursor.number() => {
                 let natural = match builder.column.kind {
-                    Type::Long | Type::Decimal { .. } => number.is_integer(),
-                    Type::Double | Type::String => true,
+                    Type::Long | Type::Integer | Type::Short | Type::Byte | Type::Decimal { .. } => number.is_integer(),
+                    Type::Double => !builder.is_strict,
+                    Type::String => true,
                     _ => false,
                 };
-                (natural || !open) && builder.push_number(number, unit)
+                (natural || !(open || builder.may_widen)) && builder.push_number(number, unit)
+            }
+            (b'N' | b'I' | b'-', _) => {
+                self.cursor.non_finite()?;
+                let takes_it = matches!(builder.column.kind, Type::Float | Type::Double | Type::String);
+                takes_it && builder.push_text(self.cursor.since(start), unit)
             }
             (b't' | b'f', _) => builder.push_boolean(self.cursor.boolean()?),
-            (b'n', _) => return Ok(self.cursor.word(b"null")?),
+            (b'n', _) => {
+                builder.null_row = Some(row);
+                return Ok(self.cursor.word(b"null")?);
+            }
             _ => self.container(first, builder, row)?,
         };
         if stored || builder.push_variant(self.cursor.since(start)) { Ok(()) } else { self.misfit(builder, start) }
@@ -291,15 +330,31 @@ impl Reader<'_> {
 
     #[cold]
     fn misfit(&mut self, builder: &Builder, start: usize) -> Result<(), Stop> {
-        if builder.provisional && self.certainty == Certainty::Tentative {
+        let (json, unit) = (self.cursor.since(start), self.workspace.time_unit);
+        let (text, is_tentative) = (crate::json::string(json), self.certainty == Certainty::Tentative);
+        let is_number = Number::scan(json).is_some() || non_finite(json).is_some();
+        let option = match &builder.column.kind {
+            kind if !kind.is_time() => None,
+            kind => {
+                unsettled_by(builder, text.as_ref().map_or(json, |text| text.as_bytes()), *kind != Type::Date, unit)
+            }
+        };
+        let may_widen = builder.may_widen && (is_number || builder.column.kind == Type::Date);
+        if is_tentative && (builder.provisional || may_widen || option.is_some()) {
             return Err(Stop::NeedsInference);
         }
-        if self.target.settings.changes == SchemaChanges::Add && !builder.essential {
+        if self.target.settings.changes.adds() && !builder.essential {
+            option
+                .into_iter()
+                .for_each(|option| self.remark(Remark::Unsettled(builder.path.replace(STEP, ""), option)));
             self.rescue(&builder.path, start);
             return Ok(());
         }
         let (path, value) = (self.path(&builder.path), excerpt(self.cursor.since(start)));
+        let redrive = option.map(|option| format!("nothing in it shows how that is meant, so redrive with {option}"));
         let cure = match (&builder.column.kind, builder.essential) {
+            _ if let Some(redrive) = &redrive => redrive,
+            _ if builder.column.notes.wanted_type.is_some() => "run `alluvium rewrite` to widen it, and then redrive",
             (Type::Date | Type::Timestamp | Type::TimestampNtz, _) => "write it as 2024-03-25 or 2024-03-25T14:05:00Z",
             (_, true) => "correct it at its producer",
             (_, false) => "redrive with --schema-changes add to rescue the value",
@@ -307,6 +362,11 @@ impl Reader<'_> {
         Err(self.fail(format!("{path:?} is {value}, but the column is {}; {cure}", builder.column.kind)))
     }
 
+    fn remark(&mut self, remark: Remark) {
+        if self.workspace.remarks.len() < MOST_REMARKS {
+            self.workspace.remarks.insert(remark);
+        }
+    }
     fn rescue(&mut self, path: &str, start: usize) {
         let path = serde_json::Value::String(self.path(path)).to_string();
         let rescued = &mut self.workspace.rescued;
@@ -338,6 +398,14 @@ impl Reader<'_> {
     }
 }
 
+/// The option that would say how to read a time, if its column has not settled that.
+pub fn unsettled_by(builder: &Builder, text: &[u8], takes_numbers: bool, unit: TimeUnit) -> Option<&'static str> {
+    let is_time = |order| time::may_need_order(text) && time::timestamp(text, Some(order)).is_some();
+    if builder.column.notes.date_order.is_none() && (is_time(DateOrder::Dmy) || is_time(DateOrder::Mdy)) {
+        return Some("--date-order");
+    }
+    (takes_numbers && builder.unit(unit).is_none() && Number::in_string(text).is_some()).then_some("--time-unit")
+}
 /// The start of some input, safe to put on one line of a log.
 fn excerpt(text: &[u8]) -> String {
     let text = String::from_utf8_lossy(&text[..text.len().min(400)]);

@@ -12,8 +12,8 @@ use anyhow::Result;
 use arrow_array::{RecordBatch, RecordBatchOptions};
 use arrow_schema::Schema;
 
-pub use self::json::{Certainty, Refusal};
-use self::json::{MESSAGE_CELLS, Reader, Workspace, too_many_cells};
+pub use self::json::{Certainty, Refusal, Remark};
+use self::json::{MESSAGE_CELLS, Reader, Workspace, too_many_cells, unsettled_by};
 use super::avro::Datum;
 use crate::json::Cursor;
 use crate::model::{Column, MAX_PARTITION_BYTES, TimePart, TimeUnit, Timestamp, Type, arrow_fields};
@@ -35,8 +35,7 @@ pub struct Rows<'t> {
     fields: Fields,
     length: usize,
     workspace: Workspace,
-    /// The rows that had something rescued.
-    rescued: Vec<usize>,
+
     rescue_column: Option<usize>,
     source_column: Option<usize>,
     ds_column: Option<usize>,
@@ -54,6 +53,9 @@ impl<'t> Rows<'t> {
     pub fn new(target: &'t Target, certainty: Certainty, capacity: usize) -> Self {
         let columns = &target.columns;
         let mut fields = Fields::new(columns, &target.settled, String::new(), capacity);
+        if certainty == Certainty::Tentative {
+            fields.make_tentative(target.follows());
+        }
         let rescue_column = Column::find(columns, RESCUED).filter(|index| columns[*index].kind == Type::String);
         let source_column = Column::find(columns, SOURCE).filter(|_| target.settings.has_source);
         rescue_column.iter().chain(&source_column).for_each(|index| fields.reserve(*index));
@@ -69,14 +71,13 @@ impl<'t> Rows<'t> {
             partitions.push(PartitionColumn { index, derivation });
         }
         let ds_column = Column::find(columns, DS);
-        let (workspace, rescued) = (Workspace::default(), Vec::new());
+
         Self {
             target,
             certainty,
             fields,
             length: 0,
-            workspace,
-            rescued,
+            workspace: Workspace::default(),
             rescue_column,
             source_column,
             ds_column,
@@ -111,7 +112,7 @@ impl<'t> Rows<'t> {
 
     pub fn truncate(&mut self, length: usize) {
         self.fields.truncate(length);
-        self.rescued.truncate(self.rescued.partition_point(|row| *row < length));
+
         self.length = length;
     }
 
@@ -131,8 +132,11 @@ impl<'t> Rows<'t> {
     pub fn push_avro(&mut self, datum: Datum, extras: &Extras) -> bool {
         self.workspace.clear();
         let mut cells = self.workspace.cells + self.fields.builders.len();
-        let read =
-            avro::Reader { rest: datum.bytes, cells: &mut cells }.record(datum.node, &mut self.fields, self.length);
+        let read = avro::Reader { rest: datum.bytes, cells: &mut cells }.record(
+            &datum.tree.root,
+            &mut self.fields,
+            self.length,
+        );
         let read = read.filter(|()| cells <= MESSAGE_CELLS).ok_or(Refusal::NeedsInference);
         let outcome = read.and_then(|()| self.complete(extras)).inspect(|()| self.workspace.cells = cells);
         self.settle(outcome).is_ok()
@@ -190,7 +194,6 @@ impl<'t> Rows<'t> {
             self.workspace.rescued.push(b'}');
             self.fields.builders[index].pad(row);
             self.fields.builders[index].push_bytes(&self.workspace.rescued);
-            self.rescued.push(row);
         }
         if let (Some(index), Some(json)) = (self.source_column, &extras.source) {
             let cursor = Cursor::new(json.as_bytes());
@@ -202,7 +205,7 @@ impl<'t> Rows<'t> {
             fill(&mut self.fields.builders[index], row, TimePart::Date, sent.0);
         }
         for partition in &self.partitions {
-            partition.complete(&mut self.fields, row, extras.time_unit).map_err(Refusal::Bad)?;
+            partition.complete(&mut self.fields, row, extras.time_unit)?;
         }
         self.lengths.check(&self.fields, row).map_err(Refusal::Bad)?;
         match self
@@ -217,12 +220,11 @@ impl<'t> Rows<'t> {
         }
     }
 
-    /// The rows, how many of them had something rescued, and the fields that were left out.
-    pub fn finish(self) -> Result<(RecordBatch, usize, BTreeSet<String>)> {
+    pub fn finish(self) -> Result<(RecordBatch, BTreeSet<Remark>)> {
         let schema = Arc::new(Schema::new(arrow_fields(&self.target.columns)));
         let options = RecordBatchOptions::new().with_row_count(Some(self.length));
         let rows = RecordBatch::try_new_with_options(schema, self.fields.finish(self.length)?, &options)?;
-        Ok((rows, self.rescued.len(), self.workspace.ignored))
+        Ok((rows, self.workspace.remarks))
     }
 }
 
@@ -256,7 +258,7 @@ fn fill(builder: &mut Builder, row: usize, part: TimePart, micros: i64) -> bool 
 }
 
 impl PartitionColumn {
-    fn complete(&self, fields: &mut Fields, row: usize, unit: TimeUnit) -> Result<(), String> {
+    fn complete(&self, fields: &mut Fields, row: usize, unit: TimeUnit) -> Result<(), Refusal> {
         if let Some((part, path)) = &self.derivation {
             let mut source = &fields.builders[path[0]];
             for index in &path[1..] {
@@ -265,18 +267,13 @@ impl PartitionColumn {
                 }
             }
             if source.has_value(row) {
-                let micros = time_in(source, row, unit).ok_or_else(|| {
-                    format!(
-                        "{:?} is not a time, and a partition is derived from it; write it as 2024-03-25T14:05:00Z",
-                        source.path
-                    )
-                })?;
+                let micros = time_in(source, row, unit).ok_or_else(|| not_a_time(source, row, unit))?;
                 let builder = &mut fields.builders[self.index];
                 if !fill(builder, row, *part, micros) {
-                    return Err(format!(
+                    return Err(Refusal::Bad(format!(
                         "{:?} is {}, which cannot hold its part of a time; check --partition-by",
                         builder.path, builder.column.kind
-                    ));
+                    )));
                 }
             }
         }
@@ -285,13 +282,16 @@ impl PartitionColumn {
         match builder.bytes(row) {
             Some([]) => builder.truncate(row),
             Some(bytes) if bytes.len() > MAX_PARTITION_BYTES => {
-                return Err(format!(
+                return Err(Refusal::Bad(format!(
                     "{:?} is a partition column, and its value is longer than {MAX_PARTITION_BYTES} bytes; shorten it with --transform",
                     builder.path
-                ));
+                )));
             }
             Some(bytes) if builder.column.kind == Type::Binary && std::str::from_utf8(bytes).is_err() => {
-                return Err(format!("{:?} is a partition column, so its bytes must be UTF-8 text", builder.path));
+                return Err(Refusal::Bad(format!(
+                    "{:?} is a partition column, so its bytes must be UTF-8 text",
+                    builder.path
+                )));
             }
             _ => {}
         }
@@ -303,8 +303,27 @@ fn time_in(builder: &Builder, row: usize, unit: TimeUnit) -> Option<i64> {
     match builder.column.kind {
         Type::Timestamp | Type::TimestampNtz => builder.integer(row),
         Type::Date => Some(builder.integer(row)? * time::DAY_MICROS),
-        Type::String => time::timestamp(builder.bytes(row)?),
-        Type::Long | Type::Integer => unit.micros(builder.integer(row)?).filter(|micros| time::MICROS.contains(micros)),
-        _ => None,
+        Type::String => builder.time_in(builder.bytes(row)?, time::timestamp),
+        _ => {
+            let whole =
+                builder.integer(row).or(builder.real(row).filter(|it| it.is_finite()).map(|it| it.floor() as i64));
+            let whole = whole.filter(|_| builder.column.kind != Type::Boolean)?;
+            builder.unit(unit)?.micros(whole).filter(|micros| time::MICROS.contains(micros))
+        }
+    }
+}
+
+#[cold]
+fn not_a_time(source: &Builder, row: usize, unit: TimeUnit) -> Refusal {
+    let is_number = matches!(source.column.kind, Type::Long | Type::Integer | Type::Double);
+    let (path, text) = (&source.path, source.bytes(row).unwrap_or(b"0"));
+    match unsettled_by(source, text, is_number, unit) {
+        Some(_) if source.may_settle => Refusal::NeedsInference,
+        Some(option) => Refusal::Bad(format!(
+            "a partition is derived from {path:?}, and nothing in that shows how it is meant; redrive with {option}"
+        )),
+        None => Refusal::Bad(format!(
+            "{path:?} is not a time, and a partition is derived from it; write it as 2024-03-25T14:05:00Z"
+        )),
     }
 }

@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 use super::{Certainty, Extras, Rows};
 use crate::json::frame::{self, Frame, Tail};
 use crate::model::{Column, Type};
-use crate::schema::{Inference, SchemaChanges, SchemaSettings, Target};
+use crate::schema::{SchemaChanges, SchemaSettings, Target};
 
 const SEEDS: u64 = 2000;
 
@@ -144,8 +144,11 @@ fn a_record_is_refused_exactly_when_serde_json_refuses_it_and_its_neighbours_are
         for (index, (record, taken)) in records.iter().zip(taken).enumerate() {
             let (row, theirs) =
                 (taken.then(|| rows.next().unwrap()), serde_json::from_slice::<Map<String, Value>>(record));
-            // serde_json cannot hold such a number. It is valid JSON, and we rescue it.
-            if !theirs.as_ref().is_err_and(|error| error.to_string().contains("out of range")) {
+            // serde_json cannot hold such a number, or half of a surrogate pair. Both are valid JSON.
+            let is_valid = |error: &serde_json::Error| {
+                ["out of range", "surrogate", "end of hex escape"].iter().any(|words| error.to_string().contains(words))
+            };
+            if !theirs.as_ref().is_err_and(is_valid) {
                 assert_eq!(taken, theirs.is_ok(), "seed {seed}: {}", String::from_utf8_lossy(record));
             }
             if index % 2 == 1 {
@@ -164,9 +167,9 @@ fn inferred_columns_hold_every_record_that_they_were_inferred_from() {
             random_object(rng, &columns).to_string().into_bytes()
         };
         let records = [record(), record(), record()];
-        let mut inference = Inference::new(&[], &[]);
-        records.iter().for_each(|record| assert!(inference.observe(record, &[])));
-        let columns = [inference.columns(&[]), vec![Column::new("_rescued_data", Type::String)]].concat();
+        let mut inferred = target(&[], SchemaChanges::Add);
+        inferred.infer(records.iter().map(Vec::as_slice));
+        let columns = [inferred.columns, vec![Column::new("_rescued_data", Type::String)]].concat();
         let (rows, taken) = decode(&records, &target(&columns, SchemaChanges::Add));
         assert_eq!(taken, [true; 3], "seed {seed}");
         // Only an integer that a double would round, or a field whose name folds onto another's.

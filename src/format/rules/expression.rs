@@ -16,7 +16,9 @@ const MAX_LENGTH: usize = 2000;
 pub struct Expression {
     compiled: Arc<jmespath::Expression<'static>>,
     /// The paths that it reads from the message. An empty one is the whole message.
-    fields: Vec<Vec<String>>,
+    pub fields: Vec<Vec<String>>,
+    /// The pairs of those that it compares with each other.
+    pub compared: Vec<[Vec<String>; 2]>,
     /// Its steps, if it is nothing but a path.
     pub path: Option<Vec<String>>,
 }
@@ -65,6 +67,17 @@ fn inspect(ast: &Ast, fields: &mut Vec<Vec<String>>) -> Result<(), String> {
     Ok(())
 }
 
+fn compared(ast: &Ast) -> Vec<[Vec<String>; 2]> {
+    match ast {
+        Ast::Comparison { lhs, rhs, .. } => Vec::from_iter(path(lhs).zip(path(rhs)).map(Into::into)),
+        Ast::Function { name, args, .. } if ["contains", "starts_with", "ends_with"].contains(&name.as_str()) => {
+            Vec::from_iter(args.iter().map(path).collect::<Option<Vec<_>>>().and_then(|paths| paths.try_into().ok()))
+        }
+        Ast::And { lhs, rhs, .. } | Ast::Or { lhs, rhs, .. } => [compared(lhs), compared(rhs)].concat(),
+        Ast::Not { node, .. } => compared(node),
+        _ => Vec::new(),
+    }
+}
 /// Whether an index or a slice, which are the numbers outside quotes, could overflow JMESPath's 32 bits.
 fn has_large_index(text: &str) -> bool {
     let (mut bare, mut quote, mut characters) = (String::new(), None, text.chars());
@@ -94,8 +107,10 @@ impl Expression {
         })?;
         let mut fields = Vec::new();
         inspect(&ast, &mut fields)?;
+        let compared = compared(&ast);
         comparison::make_exact(&mut ast);
-        Ok(Self { path: path(&ast), compiled: Arc::new(jmespath::Expression::new(text.trim(), ast, &RUNTIME)), fields })
+        let (path, compiled) = (path(&ast), Arc::new(jmespath::Expression::new(text.trim(), ast, &RUNTIME)));
+        Ok(Self { path, compiled, fields, compared })
     }
 
     pub fn names(&self, field: &str) -> bool {

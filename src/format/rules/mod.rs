@@ -16,7 +16,7 @@ pub use self::expression::Expression;
 pub use self::lost::Lost;
 use super::DropList;
 use super::unpack::Place;
-use crate::json::{Object, member, members, quote};
+use crate::json::{Object, member, members, minify_into, quote};
 use crate::model::{Provenance, fold_name};
 
 /// Stands for the message's own details, as in `kafka.offset`.
@@ -41,6 +41,10 @@ impl Transform {
 
     fn writes(&self, column: &str) -> bool {
         fold_name(&self.destination[0]) == fold_name(column)
+    }
+
+    pub fn expression(&self) -> &Expression {
+        &self.expression
     }
 }
 
@@ -73,8 +77,13 @@ impl<'a> Subject<'a> {
 
     fn search(&self, expression: &Expression) -> Result<Rcvar, String> {
         let root = self.roots[usize::from(expression.names(KAFKA))].get_or_init(|| {
-            let mut root: Variable =
-                serde_json::from_slice(self.text).map_err(|error| format!("an expression cannot read it: {error}"))?;
+            // The second try is for NaN, and for half of an emoji.
+            let parsed = serde_json::from_slice(self.text).or_else(|_| {
+                let mut strict = Vec::new();
+                minify_into(self.text, &mut strict);
+                serde_json::from_slice(&strict)
+            });
+            let mut root: Variable = parsed.map_err(|error| format!("an expression cannot read it: {error}"))?;
             if let (Variable::Object(fields), true) = (&mut root, expression.names(KAFKA)) {
                 fields.extend(self.kafka().map(|details| (KAFKA.to_owned(), Rcvar::new(details))));
             }
@@ -87,7 +96,8 @@ impl<'a> Subject<'a> {
     pub fn passes(&self, filter: &Expression) -> Result<bool, String> {
         match self.search(filter)?.is_truthy() {
             false if self.place.provenance.letter.is_some() => {
-                Err("it does not match the redrive's --where; redrive without that, or with --discard".to_owned())
+                Err("it does not match --where; redrive with --where @ to land it all the same, or with --discard"
+                    .to_owned())
             }
             passes => Ok(passes),
         }

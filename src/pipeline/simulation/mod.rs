@@ -20,7 +20,7 @@ use arrow_array::RecordBatch;
 
 use self::process::{Job, Process};
 use self::store::{Cloud, Connection};
-use crate::delta::{Store, Table};
+use crate::delta::{Effort, Packing, Revision, Rewrite, Store, Table};
 use crate::runtime::{Safeguard, World};
 use crate::sink::DeadLetters;
 
@@ -46,6 +46,16 @@ impl Cloud {
         batches
     }
 
+    /// One that a crash or a fault has left undone, as `alluvium rewrite` would.
+    async fn finish_rewrite(&self, folder: &str) {
+        let mut table = Table::open_to_write(self.store(folder)).await.unwrap();
+        if table.version().is_some() {
+            let (revision, packing) =
+                (&Revision::default(), Packing { file_bytes: 1 << 20, effort: Effort::Full, memory: 1 << 26 });
+            let rewrite = Rewrite { revision, packing, is_automatic: true, is_rehearsal: false, progress: None };
+            table.rewrite(&rewrite).await.unwrap();
+        }
+    }
     async fn letters(&self) -> Vec<String> {
         let (mut letters, mut texts) = (DeadLetters::read(self.store("_dead_letters")).await.unwrap(), Vec::new());
         while let Some(reader) = &mut letters
@@ -133,6 +143,10 @@ fn a_mirror_ends_equal_to_its_database_whatever_fails() {
     seeds().for_each(|seed| drop(run(seed, upserts::simulate)));
 }
 
+#[test]
+fn a_key_that_widens_keeps_its_markers_and_waits_after_a_conflict() {
+    [27, 255].into_iter().for_each(|seed| drop(run(seed, upserts::simulate)));
+}
 #[test]
 fn each_keys_order_survives_reshards_whatever_fails() {
     seeds().for_each(|seed| drop(run(seed, kinesis::simulate)));

@@ -18,7 +18,7 @@ use crate::runtime::World;
 use crate::schema::SchemaChanges;
 use crate::sink::{DeletionVectors, KeySettings, Period, Schedule, TableOptions};
 use crate::source::sqs::{self, Ending, Sqs};
-use crate::source::{Redrive, Source, kinesis};
+use crate::source::{Pipelines, Redrive, Source, kinesis};
 
 const LIVES_A_HALVING: u64 = 20;
 
@@ -115,6 +115,10 @@ impl Process {
                 },
                 upkeep: self.upkeep,
                 max_bad_share: None,
+                recipe: Default::default(),
+                is_passing: false,
+                reconfigures: false,
+                rewrites: true,
                 on_data_loss: OnDataLoss::Fail,
             },
             flush: FlushPolicy {
@@ -152,7 +156,11 @@ impl Process {
                 Box::new(super::kinesis::source(shards, settings.clone(), connection).await?)
             }
             Job::Trigger(shards) => Box::new(shards.lock().unwrap().trigger()),
-            Job::Redrive => Box::new(Redrive::new(&tables, Timestamp(i64::MIN)..=Timestamp(i64::MAX))),
+            Job::Redrive => Box::new(Redrive::new(
+                &tables,
+                Timestamp(i64::MIN)..=Timestamp(i64::MAX),
+                Pipelines::AllBut(Vec::new()),
+            )),
         };
         Pipeline::new(config, tables, source, Default::default(), Arc::default(), CancellationToken::new())?
             .run(Intent::Land)

@@ -30,6 +30,8 @@ struct Database<'a> {
     /// Whether columns are added. If not, a value of the wrong type makes a dead letter.
     is_growing: bool,
     is_selecting: bool,
+    /// Whether integers come to have fractions: a column's, the partition's, and the key's.
+    is_widening: bool,
     rows: BTreeMap<(u64, u64), Value>,
     events: Vec<String>,
     lsn: u64,
@@ -39,12 +41,16 @@ struct Database<'a> {
 impl Database<'_> {
     fn emit(&mut self, (table, id): (u64, u64), op: &str, after: Value) {
         let source = json!({"db": "shop", "schema": "public", "table": format!("t{table}"), "lsn": self.lsn, "ts_ms": self.millis});
+        let id = self.spell(id);
         let message =
             |value| json!({"topic": format!("pg.public.t{table}"), "key": {"id": id}, "value": value}).to_string();
         self.events.push(message(json!({"before": null, "after": after, "source": source, "op": op})));
         self.events.extend((op == "d").then(|| message(Value::Null)));
     }
 
+    fn spell(&self, id: u64) -> Value {
+        if self.is_widening && id == KEYS - 1 { (id as f64 + 0.5).into() } else { id.into() }
+    }
     fn change(&mut self) {
         let pick = |count| self.world.random() % count;
         (self.lsn, self.millis) = (self.lsn + 8, self.millis + 1);
@@ -54,7 +60,14 @@ impl Database<'_> {
         }
         let (table, other) = (pick(self.tables), pick(KEYS));
         let key = (table, pick(KEYS));
-        let mut row = json!({"id": key.1, "shard": pick(3), "n": self.lsn, "large": self.lsn.to_string().repeat(600)});
+        let mut row = json!({"id": self.spell(key.1), "shard": pick(3), "n": self.lsn, "large": self.lsn.to_string().repeat(600)});
+        if self.is_widening {
+            let is_late = self.events.len() > TRANSACTIONS / 3;
+            row["price"] = if is_late && pick(4) == 0 { (self.lsn as f64 + 0.25).into() } else { self.lsn.into() };
+            if is_late && pick(20) == 0 {
+                row["shard"] = 0.5.into();
+            }
+        }
         if self.is_growing {
             row[format!("added{}", self.events.len() / 8)] = self.lsn.into();
         }
@@ -79,7 +92,7 @@ impl Database<'_> {
                 return self.emit(key, "d", Value::Null);
             }
             (7..11, Some(mut moved)) if self.is_partial && !self.rows.contains_key(&(table, other)) => {
-                moved["id"] = other.into();
+                moved["id"] = self.spell(other);
                 self.rows.remove(&key);
                 self.emit(key, "d", Value::Null);
                 self.emit((table, other), "c", without_large(&moved));
@@ -105,14 +118,19 @@ pub fn parts_a_key_change((first, second): (&[String], &[String])) -> bool {
     positions(first, "d").iter().any(|position| later.contains(position) && !done.contains(position))
 }
 
+fn with_doubles(mut row: Value) -> Value {
+    let values = row.as_object_mut().unwrap().values_mut();
+    values.filter(|value| value.is_number()).for_each(|value| *value = value.as_f64().into());
+    row
+}
 pub async fn simulate(cloud: &Cloud) {
     let world = &cloud.world;
     let pick = |count: u64| world.random() % count;
     let (tables, is_partial) = (1 + pick(2) * 2, pick(2) == 0);
     let (is_growing, is_selecting, (rows, events)) = (pick(2) == 0, pick(3) == 0, Default::default());
-    let millis = world.now().millis();
+    let (millis, is_widening) = (world.now().millis(), is_growing && pick(3) > 0);
     let mut database =
-        Database { world, tables, is_partial, is_growing, is_selecting, rows, events, lsn: 1000, millis };
+        Database { world, tables, is_partial, is_growing, is_selecting, is_widening, rows, events, lsn: 1000, millis };
     (0..TRANSACTIONS).for_each(|_| database.change());
 
     // A connector that restarts sends its last events again. Whole rows may come in any order too.
@@ -136,7 +154,7 @@ pub async fn simulate(cloud: &Cloud) {
     let process = |name: String, job: Job| Process {
         name,
         job,
-        changes: if is_growing { SchemaChanges::Add } else { SchemaChanges::Reject },
+        changes: if is_growing { SchemaChanges::Follow } else { SchemaChanges::Reject },
         partition_by: partition_by.clone(),
         fault_rate,
         upkeep: upkeep(world),
@@ -165,16 +183,19 @@ pub async fn simulate(cloud: &Cloud) {
 
     let mut mirrored = Vec::new();
     for table in 0..tables {
-        for batch in cloud.rows(&if tables > 1 { format!("t{table}") } else { String::new() }).await {
+        let folder = if tables > 1 { format!("t{table}") } else { String::new() };
+        cloud.finish_rewrite(&folder).await;
+        for batch in cloud.rows(&folder).await {
             for row in serde_json::Deserializer::from_slice(&json::lines(&batch).unwrap()).into_iter::<Value>() {
                 let mut row = row.unwrap();
                 row.as_object_mut().unwrap().retain(|name, value| !name.starts_with('_') && !value.is_null());
-                mirrored.push(((table, row["id"].as_u64().unwrap()), row));
+                mirrored.push(((table, row["id"].as_f64().unwrap() as u64), with_doubles(row)));
             }
         }
     }
     mirrored.sort_by_key(|(key, _)| *key);
-    assert_eq!(mirrored, Vec::from_iter(database.rows), "the mirror must equal the database");
+    let expected = Vec::from_iter(database.rows.into_iter().map(|(key, row)| (key, with_doubles(row))));
+    assert_eq!(mirrored, expected, "the mirror must equal the database");
     let letters = cloud.letters().await;
     let count = |texts: &[String], text: &String| texts.iter().filter(|other| *other == text).count();
     for event in &broken {

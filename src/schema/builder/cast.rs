@@ -7,7 +7,7 @@ use parquet_variant_json::JsonToVariant;
 
 use super::{Builder, Values};
 use crate::json::Number;
-use crate::model::{TimeUnit, Type};
+use crate::model::{DateOrder, TimeUnit, Type};
 use crate::schema::time;
 
 impl Builder {
@@ -67,11 +67,16 @@ impl Builder {
             Type::Float => number.to_float().is_some_and(|value| self.push_real(value.into())),
             Type::String => self.push_bytes(number.text),
             Type::Timestamp | Type::TimestampNtz => {
-                let micros = number.shifted(unit.scale()).and_then(|(micros, _)| micros.try_into().ok());
+                let micros = self
+                    .unit(unit)
+                    .and_then(|unit| number.shifted(unit.scale()))
+                    .and_then(|(micros, _)| micros.try_into().ok());
                 micros.is_some_and(|micros| self.push_integer(micros))
             }
             // 20240325 is past the last day that a count of days could mean.
-            Type::Date => time::date(number.text).or(number.to_long()).is_some_and(|days| self.push_integer(days)),
+            Type::Date => {
+                time::date(number.text, None).or(number.to_long()).is_some_and(|days| self.push_integer(days))
+            }
             Type::Decimal { scale, .. } => number.scaled((*scale).into()).is_some_and(|value| self.push_decimal(value)),
             _ => false,
         }
@@ -115,18 +120,32 @@ impl Builder {
         true
     }
 
+    /// What a number counts in this column, if `given` or an earlier value says.
+    pub fn unit(&self, given: TimeUnit) -> Option<TimeUnit> {
+        let notes = &self.column.notes;
+        let micros = (notes.reads_micros && !self.may_settle).then_some(TimeUnit::Micros);
+        Some(given).filter(|unit| *unit != TimeUnit::Auto).or(notes.time_unit).or(micros)
+    }
+
+    /// Reads a time in this column's order of day and month. Text that would settle the order waits for inference.
+    pub fn time_in(&self, text: &[u8], read: fn(&[u8], Option<DateOrder>) -> Option<i64>) -> Option<i64> {
+        let order = self.column.notes.date_order;
+        read(text, order).filter(|_| !self.may_settle || order.is_some() || time::order_shown(text).is_none())
+    }
     /// `text` is a string's content.
     pub fn push_text(&mut self, text: &[u8], unit: TimeUnit) -> bool {
         let as_number =
             |builder: &mut Self| Number::in_string(text).is_some_and(|number| builder.push_number(number, unit));
         match self.column.kind {
             Type::String => self.push_bytes(text),
-            Type::Timestamp | Type::TimestampNtz => match time::rfc3339(text).or_else(|| time::timestamp(text)) {
-                Some(micros) => self.push_integer(micros),
-                // A quoted "2024" is far more likely a year than two milliseconds into 1970.
-                None => text.len() > 8 && as_number(self),
-            },
-            Type::Date => time::date(text).is_some_and(|days| self.push_integer(days)),
+            Type::Timestamp | Type::TimestampNtz => {
+                match time::rfc3339(text).or_else(|| self.time_in(text, time::timestamp)) {
+                    Some(micros) => self.push_integer(micros),
+                    // A quoted "2024" is far more likely a year than two milliseconds into 1970.
+                    None => text.len() > 8 && as_number(self),
+                }
+            }
+            Type::Date => self.time_in(text, time::date).is_some_and(|days| self.push_integer(days)),
             Type::Binary => {
                 let bytes = STANDARD_PAD_INDIFFERENT.decode(text).or_else(|_| URL_SAFE_PAD_INDIFFERENT.decode(text));
                 bytes.is_ok_and(|bytes| self.push_bytes(&bytes))

@@ -25,6 +25,8 @@ pub struct Fields {
     successors: Vec<usize>,
     exact: HashMap<Vec<u8>, Option<usize>>,
     folded: HashMap<String, usize>,
+    /// Two spellings in one record may each get a column, even if the first is null.
+    may_split: bool,
 }
 
 /// What a name turned out to mean.
@@ -47,10 +49,22 @@ impl Fields {
             required: indexed().filter(|(_, column)| !column.nullable).map(|(index, _)| index).collect(),
             spellings: columns.iter().map(|_| Spelling::default()).collect(),
             successors: vec![0; columns.len() + 1],
-            exact: indexed().map(|(index, column)| (column.name.clone().into_bytes(), Some(index))).collect(),
-            folded: indexed().rev().map(|(index, column)| (fold_name(&column.name), index)).collect(),
+            exact: (indexed().map(|(index, column)| (column.name.as_str(), index)))
+                .chain(indexed().map(|(index, column)| (column.field(), index)))
+                .map(|(name, index)| (name.as_bytes().to_vec(), Some(index)))
+                .collect(),
+            folded: (indexed().flat_map(|(index, column)| column.notes.aliases().map(move |alias| (alias, index))))
+                .chain(indexed().rev().map(|(index, column)| (&column.name, index)))
+                .map(|(name, index)| (fold_name(name), index))
+                .collect(),
+            may_split: false,
             path,
         }
+    }
+
+    pub fn make_tentative(&mut self, follows: bool) {
+        self.may_split = follows;
+        self.builders.iter_mut().for_each(|builder| builder.make_tentative(follows));
     }
 
     /// Keeps the input's fields out of a column that Alluvium fills.
@@ -84,7 +98,9 @@ impl Fields {
         let Some(index) = index else { return Found::Unknown };
         let spelling = &mut self.spellings[index];
         if spelling.quoted != quoted {
-            if self.builders[index].has_value(row) && json::name(&spelling.quoted).as_bytes() != name {
+            let builder = &self.builders[index];
+            let is_taken = builder.has_value(row) || (self.may_split && builder.null_row == Some(row));
+            if is_taken && json::name(&spelling.quoted).as_bytes() != name {
                 return Found::Taken;
             }
             spelling.set(quoted);

@@ -38,6 +38,14 @@ pub struct Builder {
     pub provisional: bool,
     /// A value that does not fit cannot be rescued: the row's place depends on it.
     pub essential: bool,
+    /// Inference has not seen the text, and may settle what its times leave open.
+    pub may_settle: bool,
+    /// Inference has not seen the text, and may widen its numbers or dates.
+    pub may_widen: bool,
+    /// It waits for a type in which a value that is converted now would come out differently.
+    pub is_strict: bool,
+    /// The last row in which its field was null.
+    pub null_row: Option<usize>,
 }
 
 pub enum Values {
@@ -93,9 +101,28 @@ impl Builder {
             path,
             provisional,
             essential: !column.nullable,
+            may_settle: false,
+            may_widen: false,
+            is_strict: (column.notes.wanted_type.as_ref())
+                .is_some_and(|wanted| *wanted == Type::String || matches!(column.kind, Type::Float | Type::Date)),
+            null_row: None,
         }
     }
 
+    /// Has it refuse whatever could teach inference something. `follows` if that may change types.
+    pub fn make_tentative(&mut self, follows: bool) {
+        let column = &self.column;
+        self.may_settle = true;
+        self.may_widen = follows && !column.notes.is_fixed && super::numbers::may_widen(column);
+        match &mut self.values {
+            Values::Struct(fields) => fields.make_tentative(follows),
+            Values::Repeated { children, .. } => {
+                // A map's keys are not shown to inference.
+                children.last_mut().into_iter().for_each(|child| child.make_tentative(follows))
+            }
+            _ => {}
+        }
+    }
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.nulls.len()
@@ -152,6 +179,7 @@ impl Builder {
     pub fn truncate(&mut self, length: usize) {
         let length = length.min(self.len());
         self.nulls.truncate(length);
+        self.null_row.take_if(|row| *row >= length);
         match &mut self.values {
             Values::Integers(values) => values.truncate(length),
             Values::Reals(values) => values.truncate(length),
@@ -190,6 +218,12 @@ impl Builder {
         }
     }
 
+    pub fn real(&self, row: usize) -> Option<f64> {
+        match &self.values {
+            Values::Reals(values) if self.has_value(row) => Some(values[row]),
+            _ => None,
+        }
+    }
     pub fn finish(mut self, length: usize) -> Result<ArrayRef> {
         self.pad(length);
         let nulls = self.nulls.finish();

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use foldhash::HashMap;
 use roaring::{RoaringBitmap, RoaringTreemap};
 
 use super::fetch::UNWRITTEN;
@@ -10,7 +11,7 @@ use super::{KeyIndex, order};
 use crate::delta::markers::{Kind, Marker};
 use crate::delta::{FileWriter, NOTES, Proposal, Scan, Split, Table, WriterLimits, mask};
 use crate::merge::{DeletedRow, Effects, Row};
-use crate::model::{KeyHash, KeyState, Rank, TableField};
+use crate::model::{KeyHash, KeyState, OlderRows, Rank, TableField};
 
 impl KeyIndex {
     /// Adds all but the new rows to a commit. `key_states` are those of `keys` as the table is now,
@@ -24,19 +25,14 @@ impl KeyIndex {
         parquet_bytes: usize,
     ) -> Result<()> {
         proposal.is_exclusive = true;
-        let mut masked = BTreeMap::<u32, RoaringTreemap>::new();
+        let mut masked = replaced(effects, key_states);
+        effects.run.into_iter().for_each(|run| order::stamp_run(proposal, run));
         order::stamp_timeline(proposal, &effects.timeline);
         if let Some((floor, kept)) = effects.truncated {
             let timeline = effects.timeline.clone();
-            masked.extend(self.index.select(move |entry| floor.beats(timeline.of_stored(entry.rank), kept)).await?);
+            let truncated = self.index.select(move |entry| floor.beats(timeline.of_stored(entry.rank), kept)).await?;
+            truncated.into_iter().for_each(|(file, rows)| *masked.entry(file).or_default() |= rows);
             order::stamp_truncate(proposal, floor);
-        }
-        let states = effects.replaced.iter().map(|key| &key_states[*key]);
-        let mut places: Vec<_> = states.flat_map(|state| state.row.iter().chain(&state.doubles)).copied().collect();
-        places.sort_unstable();
-        for places in places.chunk_by(|a, b| a.file == b.file) {
-            let rows = RoaringBitmap::from_iter(places.iter().map(|place| place.row));
-            *masked.entry(places[0].file).or_default() |= RoaringTreemap::from_bitmaps([(0, rows)]);
         }
         let arrival = effects.arrival.filter(|arrival| Some(*arrival) > Self::latest_arrival(table));
         proposal.stamp(arrival.map(|arrival| (TableField::Arrival, arrival)));
@@ -76,6 +72,22 @@ impl KeyIndex {
         Ok(())
     }
 
+    /// Those of the stored rows among `older` that the effects leave, by their files.
+    pub async fn surviving(
+        &self,
+        older: OlderRows,
+        effects: &Effects,
+        key_states: &[KeyState],
+    ) -> Result<HashMap<u32, RoaringTreemap>> {
+        let (timeline, truncated) = (effects.timeline.clone(), effects.truncated);
+        let is_left = move |rank| older.contain(rank) && truncated.is_none_or(|(floor, kept)| !floor.beats(rank, kept));
+        let mut rows = self.index.select(move |entry| is_left(timeline.of_stored(entry.rank))).await?;
+        for (file, gone) in replaced(effects, key_states) {
+            rows.entry(file).and_modify(|rows| *rows -= gone);
+        }
+        rows.retain(|_, rows| !rows.is_empty());
+        Ok(rows)
+    }
     /// A truncate has no key. If it comes before the table has one, every row is older than it.
     pub async fn truncate_unkeyed(table: &Table, proposal: &mut Proposal, floor: Rank) -> Result<()> {
         proposal.is_exclusive = true;
@@ -119,4 +131,17 @@ impl KeyIndex {
         });
         Ok(markers.into_iter().chain(held).chain(inherited).collect())
     }
+}
+
+/// The stored rows that changes replace or remove one by one, by their files.
+fn replaced(effects: &Effects, key_states: &[KeyState]) -> BTreeMap<u32, RoaringTreemap> {
+    let mut masked = BTreeMap::from_iter(effects.removed.clone());
+    let states = effects.replaced.iter().map(|key| &key_states[*key]);
+    let mut places: Vec<_> = states.flat_map(|state| state.row.iter().chain(&state.doubles)).copied().collect();
+    places.sort_unstable();
+    for places in places.chunk_by(|a, b| a.file == b.file) {
+        let rows = RoaringBitmap::from_iter(places.iter().map(|place| place.row));
+        *masked.entry(places[0].file).or_default() |= RoaringTreemap::from_bitmaps([(0, rows)]);
+    }
+    masked
 }

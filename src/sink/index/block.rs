@@ -6,7 +6,7 @@ use arrow_array::types::Int64Type;
 use arrow_array::{Array, ArrayRef};
 
 use crate::delta::markers::{Entry, Kind};
-use crate::model::{KeyHash, Rank};
+use crate::model::{Column, KeyHash, Rank};
 
 pub const BLOCK_BITS: u32 = 13;
 pub const BLOCK_ENTRIES: usize = 1 << BLOCK_BITS;
@@ -81,15 +81,16 @@ impl Numbers {
 
 impl Keys {
     /// Shows `each` the hash of every row.
-    pub fn new(columns: &[ArrayRef], mut each: impl FnMut(usize, KeyHash)) -> Result<Self> {
+    pub fn new(columns: &[ArrayRef], key: &[Column], mut each: impl FnMut(usize, KeyHash)) -> Result<Self> {
         if let [only] = columns
+            && KeyHash::is_of_long(key)
             && let Some(values) = only.as_primitive_opt::<Int64Type>().filter(|values| values.null_count() == 0)
         {
-            KeyHash::of_rows(columns, each)?;
+            KeyHash::of_rows(columns, key, each)?;
             return Ok(Self::Longs(Numbers::new(values.values().iter().copied())));
         }
         let mut hashes = Vec::with_capacity(columns.first().map_or(0, Array::len));
-        KeyHash::of_rows(columns, |row, hash| each(row, *hashes.push_mut(hash)))?;
+        KeyHash::of_rows(columns, key, |row, hash| each(row, *hashes.push_mut(hash)))?;
         Ok(Self::Hashes(hashes))
     }
 }

@@ -10,6 +10,7 @@ use super::load::{self, Loading};
 use super::{KeyIndex, Stored};
 use crate::delta::log::actions::{Add, object_path};
 use crate::delta::{Table, Version, mask};
+use crate::model::Column;
 
 /// Further behind than this, the list of files is cheaper than the entries.
 const FOLLOWED_VERSIONS: u64 = 200;
@@ -58,9 +59,11 @@ impl KeyIndex {
         let _permit =
             self.budgets.workspace.acquire(unread.iter().map(|(file, ..)| file.size as usize * 8).sum()).await;
         let projection = Arc::new(load::projection(table.existing()?, &self.key)?);
-        let (store, files, key_columns) = (&self.store, &mut self.files, self.key.len());
+        let (store, files, columns) = (&self.store, &mut self.files, &table.existing()?.columns);
+        let key =
+            Vec::from_iter(self.key.iter().filter_map(|name| Some(columns[Column::find(columns, name)?].clone())));
         let open = |(file, slot, mask): (Add, _, _)| {
-            let loading = Loading { file: file.clone(), slot, mask, projection: projection.clone(), key_columns };
+            let loading = Loading { file: file.clone(), slot, mask, projection: projection.clone(), key: key.clone() };
             async move { anyhow::Ok((file, slot, loading.open(store.clone()).await?)) }
         };
         let opened = stream::iter(unread).map(open).buffered(PARALLEL_OPENS).map_ok(|(file, slot, (rows, groups))| {

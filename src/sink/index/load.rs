@@ -39,7 +39,7 @@ pub struct Loading {
     pub slot: u32,
     pub mask: Arc<RoaringTreemap>,
     pub projection: Arc<Projection>,
-    pub key_columns: usize,
+    pub key: Vec<Column>,
 }
 
 /// The rest of one row group.
@@ -87,7 +87,7 @@ impl Loading {
         mask.advance_to(first.into());
         let mask = mask.map(|row| row - u64::from(first)).take_while(|row| *row < count.into());
         mask.for_each(|row| masked[row as usize] = true);
-        let keys = Keys::new(&rows.columns()[..self.key_columns], |row, hash| {
+        let keys = Keys::new(&rows.columns()[..self.key.len()], &self.key, |row, hash| {
             if !masked[row] {
                 run.admit(row, hash);
             }

@@ -24,6 +24,7 @@ use super::budgets::Budgets;
 use crate::delta::log::actions::Add;
 use crate::delta::markers::{Kind, SLOTS};
 use crate::delta::{Definition, Store, Table, Version};
+use crate::merge::Run;
 use crate::model::{
     Column, Floors, Head, KeyHash, KeyState, OnDataLoss, POSITION, Rank, RowAddress, TableField, Timeline, Timestamp,
     Type,
@@ -47,7 +48,7 @@ pub struct KeySettings {
 }
 
 impl KeySettings {
-    fn uses_deletion_vectors(&self, definition: &Definition) -> bool {
+    pub fn uses_deletion_vectors(&self, definition: &Definition) -> bool {
         self.deletion_vectors != Some(DeletionVectors::Off) && definition.has_deletion_vectors()
     }
 }
@@ -66,8 +67,8 @@ pub struct KeyIndex {
     /// The table's id, the key's columns and the version that all below is about.
     table: String,
     key: Vec<String>,
-    /// A key hashes by its type, which another engine may widen.
-    types: Vec<Type>,
+    /// A key hashes by its types, which a rewrite or another engine may widen.
+    types: Vec<(Type, Vec<Type>)>,
     version: Option<Version>,
     /// A sync was cut short, so nothing below can be trusted.
     is_torn: bool,
@@ -109,8 +110,11 @@ impl KeyIndex {
     pub async fn sync(&mut self, table: &Table, key: &[String]) -> Result<()> {
         let id = table.definition().map_or("", |definition| definition.id());
         let columns = table.definition().map_or(&[][..], |definition| &definition.columns);
-        let types: Vec<_> =
-            key.iter().filter_map(|name| Some(columns[Column::find(columns, name)?].kind.clone())).collect();
+        let types: Vec<_> = key
+            .iter()
+            .filter_map(|name| Column::at(columns, std::slice::from_ref(name)))
+            .map(|column| (column.kind.clone(), column.notes.former_types.clone()))
+            .collect();
         let is_outdated = self.table != id || self.key != key || self.types != types || self.version > table.version();
         if is_outdated || self.is_torn || self.index.slots_used() > SLOTS / 2 {
             let fresh = Self::new(table.store(), self.settings, self.budgets.clone());
@@ -156,6 +160,22 @@ impl KeyIndex {
         Ok(key_states)
     }
 
+    /// For a table with no key: all that is known of each hash, oldest first.
+    pub async fn equals(&self, hashes: &[KeyHash]) -> Result<Vec<KeyState>> {
+        let mut states = vec![KeyState::default(); hashes.len()];
+        for (hash, entry) in self.index.find(hashes).await? {
+            if matches!(entry.kind, Kind::Row | Kind::Deleted) {
+                let place = (entry.kind == Kind::Row).then(|| entry.place());
+                states[hash].equals.push((self.timeline.of_stored(entry.rank), place));
+            }
+        }
+        states.iter_mut().for_each(|state| state.equals.sort_by_key(|(rank, _)| rank.arrival));
+        Ok(states)
+    }
+
+    pub fn run(table: &Table) -> Option<Run> {
+        order::run(table)
+    }
     /// The ranks that these markers have, of those that there are.
     pub async fn marked(&self, markers: &[KeyHash]) -> Result<HashMap<KeyHash, Rank>> {
         let key_states = markers.iter().zip(self.key_states(markers).await?);

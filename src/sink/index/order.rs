@@ -1,6 +1,7 @@
 //! What a keyed table records of the order of its changes, in `txn` actions. A stored format; see docs/format.md.
 
 use crate::delta::{Proposal, Table};
+use crate::merge::Run;
 use crate::model::{AppId, EpochField, Floors, Head, Logged, Rank, TableField, Timeline, Timestamp};
 
 /// Stands for a position, a time, a server or an arrival that there is none of.
@@ -10,6 +11,7 @@ const TRUNCATED: [TableField; 3] =
 const EXPIRED: [TableField; 3] = [TableField::ExpiredPosition, TableField::ExpiredArrival, TableField::ExpiredAt];
 const EPOCH: [EpochField; 4] = [EpochField::Position, EpochField::Time, EpochField::Server, EpochField::Arrival];
 
+const RUN: [TableField; 3] = [TableField::RunPosition, TableField::RunEmitted, TableField::RunSnapshot];
 fn some(number: Option<i64>) -> Option<i64> {
     number.filter(|number| *number != NONE)
 }
@@ -64,4 +66,13 @@ pub fn stamp_truncate(proposal: &mut Proposal, rank: Rank) {
 pub fn stamp_expired(proposal: &mut Proposal, (rank, time): (Rank, Timestamp)) {
     let position = rank.in_database().map_or(NONE, |(position, _)| position);
     proposal.stamp(EXPIRED.into_iter().zip([position, rank.arrival, time.0]));
+}
+
+pub fn run(table: &Table) -> Option<Run> {
+    let [position, emitted, snapshot] = RUN.map(|field| table.stored(field));
+    Some(Run { position: position?, emitted: emitted?, is_in_snapshot: snapshot? != 0 })
+}
+
+pub fn stamp_run(proposal: &mut Proposal, run: Run) {
+    proposal.stamp(RUN.into_iter().zip([run.position, run.emitted, run.is_in_snapshot.into()]));
 }

@@ -31,6 +31,7 @@ pub struct DeadLetters {
     has_checked_files: bool,
     bookmark: removal::Bookmark,
     pub on_data_loss: OnDataLoss,
+    pub publishes: bool,
 }
 
 impl DeadLetters {
@@ -60,6 +61,7 @@ impl DeadLetters {
             has_checked_files: false,
             bookmark: removal::Bookmark::default(),
             on_data_loss: OnDataLoss::Fail,
+            publishes: true,
         })
     }
 

@@ -24,6 +24,9 @@ fn last_note(main: &Table) -> Option<Version> {
 impl DeadLetters {
     /// Brings the dead-letter table up to what the main table has decided.
     pub async fn publish(&mut self, main: &Table) -> Result<()> {
+        if !self.publishes {
+            return Ok(());
+        }
         'again: loop {
             let Some((id, notes)) = self.unpublished(main).await? else { return Ok(()) };
             for (version, note) in notes.into_iter().rev() {

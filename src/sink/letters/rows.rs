@@ -19,6 +19,7 @@ pub struct StoredLetter {
     pub id: MessageId,
     /// Where the table that it was meant for is, if that was recorded.
     pub table: Option<String>,
+    pub pipeline: Option<String>,
     /// When a redrive last failed to land it.
     pub redriven: Option<Timestamp>,
     pub letter: DeadLetter,
@@ -128,7 +129,7 @@ fn inherited_letter(batch: &RecordBatch, row: usize) -> Result<StoredLetter> {
         error: column(batch, "error", |array| array.as_string_opt::<i32>())?.value(row).to_owned(),
         rejected: Some(time),
     };
-    Ok(StoredLetter { id, table: None, redriven: None, letter })
+    Ok(StoredLetter { id, table: None, pipeline: None, redriven: None, letter })
 }
 
 pub fn from_batch(batch: &RecordBatch) -> Result<Vec<StoredLetter>> {
@@ -146,9 +147,11 @@ pub fn from_batch(batch: &RecordBatch) -> Result<Vec<StoredLetter>> {
     let long = |name| column(batch, name, |array| array.as_primitive_opt::<Int64Type>());
     let (size, arrival) = (long("size")?, long("arrival")?);
     let unwrapped = column(batch, "unwrapped", |array| array.as_boolean_opt())?;
+    let pipeline = text("pipeline")?;
     let stored = |row, id| StoredLetter {
         id: MessageId::of(id),
         table: Some(table.value(row).to_owned()),
+        pipeline: Some(pipeline.value(row).to_owned()),
         redriven: redriven.is_valid(row).then(|| Timestamp(redriven.value(row))),
         letter: DeadLetter {
             bytes: bytes.value(row).to_vec(),

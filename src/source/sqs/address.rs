@@ -45,6 +45,19 @@ impl Address {
         })
     }
 
+    /// Whether nothing tells it from the other.
+    pub fn may_be(&self, other: &Self) -> bool {
+        let account = |queue: &Self| {
+            queue
+                .account
+                .clone()
+                .or_else(|| Some(queue.url.as_ref()?.trim_end_matches('/').rsplit('/').nth(1)?.to_owned()))
+        };
+        let agree = |a: Option<String>, b: Option<String>| a.zip(b).is_none_or(|(a, b)| a == b);
+        self.name == other.name
+            && agree(self.region.clone(), other.region.clone())
+            && agree(account(self), account(other))
+    }
     pub fn is_fifo(&self) -> bool {
         is_fifo(&self.name)
     }

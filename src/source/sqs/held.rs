@@ -34,6 +34,9 @@ impl Held {
         ids.iter().filter_map(|id| self.0.remove(id)?.receipt).collect()
     }
 
+    pub fn release_all(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.0).into_values().filter_map(|lease| lease.receipt).collect()
+    }
     /// The receipts of the messages that will show within half of `margin`, and of those that will
     /// soon after, so that calls are full. They are taken to be hidden for `extension` from now.
     pub fn expiring(&mut self, now: Instant, margin: Duration, extension: Duration) -> Vec<String> {

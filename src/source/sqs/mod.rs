@@ -53,6 +53,8 @@ pub enum Ending {
 pub struct Settings {
     pub ending: Ending,
     pub is_fifo: bool,
+    /// What it still holds at its end is shown to other readers at once.
+    pub gives_back: bool,
     pub visibility: Duration,
     /// The most receives at once, if the user has set that.
     pub receivers: Option<usize>,
@@ -68,6 +70,7 @@ impl Settings {
         Self {
             ending: Ending::Never,
             is_fifo: false,
+            gives_back: false,
             visibility: flush_interval.saturating_add(COMMIT_ALLOWANCE).min(held::LONGEST_HIDING),
             receivers: None,
             buffer_bytes,

@@ -10,7 +10,7 @@ use self::extended::{canonical, id_text, plain};
 use self::patch::Patch;
 use crate::format::DropList;
 use crate::json::{Object, member, members, quote, string, unquoted};
-use crate::model::{Column, Type, column_name, fold_name};
+use crate::model::{Column, Type, fold_name};
 
 pub const ID: &str = "_id";
 pub const DOCUMENT: &str = "_document";
@@ -81,7 +81,7 @@ pub fn columns(row: &[u8]) -> Vec<Column> {
         ["$binary", "\"NaN\"", "Infinity\""].into_iter().any(is_special).then(|| document_in(row).ok()).flatten();
     let special = |(name, value): (&String, &Value)| {
         let kind = value.get("$binary").map(|_| Type::Binary).or(value.get("$numberDouble").map(|_| Type::Double));
-        Some(Column::new(column_name(name), kind?))
+        Some(Column::of_field(name, kind?))
     };
     document.iter().flat_map(Value::as_object).flatten().filter_map(special).collect()
 }

@@ -1,0 +1,111 @@
+//! `alluvium rewrite`.
+
+use anyhow::{Context, Result};
+use bytesize::ByteSize;
+use clap::Args;
+use clap::builder::NonEmptyStringValueParser;
+
+use super::logging::printable;
+use super::options::{Columns, DATE_ORDERS, Partitions};
+use super::report::{bill, count};
+use super::upkeep::{Common, existing};
+use super::values::{choice, memory};
+use super::{ddl, exit_on, print, progress};
+use crate::delta::{Effort, Packing, Revision, Rewrite, Rewritten};
+use crate::model::{DateOrder, TimeUnit};
+use crate::pipeline::Memory;
+use crate::runtime::allocator;
+use crate::schema::Rename;
+use crate::sink::FILE_BYTES;
+
+/// The arguments that change a table's columns.
+pub const CHANGES: [&str; 4] = ["rename", "schema", "drop", "partition_by"];
+
+#[derive(Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    common: Common,
+
+    /// Give a column another name, or merge it into the column that has that name. Repeatable
+    #[arg(long, value_name = "OLD=NEW", value_delimiter = ',', value_parser = Rename::parse)]
+    rename: Vec<Rename>,
+
+    /// Types for the named columns. A value that does not fit goes to _rescued_data
+    #[arg(long, value_name = "COLUMNS", value_parser = ddl::columns)]
+    schema: Option<Columns>,
+
+    /// Fields to take out of every row, such as card,customer.email
+    #[arg(long, value_name = "FIELDS", value_delimiter = ',', value_parser = NonEmptyStringValueParser::new())]
+    drop: Vec<String>,
+
+    /// The new partition columns, such as 'region, day=date(ts)', or '' for none
+    #[arg(long, value_name = "COLUMNS", value_parser = partitions)]
+    partition_by: Option<Partitions>,
+
+    /// The unit of bare numbers that become times, where their column has not settled it
+    #[arg(long, value_name = "UNIT", value_parser = choice(&TimeUnit::NAMED))]
+    time_unit: Option<TimeUnit>,
+
+    /// How 01/02/2024 is read, where its column has not settled it
+    #[arg(long, value_name = "ORDER", value_parser = choice(&DATE_ORDERS))]
+    date_order: Option<DateOrder>,
+
+    /// Say what would change, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+
+    /// The bound on the whole process
+    #[arg(long, default_value_t = Memory::DEFAULT, value_name = "SIZE", value_parser = memory)]
+    memory: Memory,
+}
+
+fn partitions(text: &str) -> Result<Partitions, String> {
+    if text.is_empty() { Ok(Vec::new()) } else { ddl::partitions(text) }
+}
+
+pub async fn run(arguments: Arguments) -> Result<()> {
+    let Arguments { common, rename, schema, drop: drops, partition_by, time_unit, date_order, dry_run, memory } =
+        arguments;
+    let is_plain = rename.is_empty() && schema.is_none() && drops.is_empty() && partition_by.is_none();
+    exit_on(
+        (!is_plain && common.table.template.is_some()).then_some("columns are changed in one table at a time; name it"),
+    );
+    let (types, time_unit) = (schema.unwrap_or_default(), time_unit.filter(|unit| *unit != TimeUnit::Auto));
+    let revision = &Revision { renames: rename, types, drops, partitions: partition_by, time_unit, date_order };
+    let (session, report) = common.start()?;
+    allocator::bound(memory.0);
+    let packing = Packing { file_bytes: FILE_BYTES, effort: Effort::Full, memory: memory.spare() / 4 * 3 };
+    let (tables, letters) = common.open(&session).await?;
+    let letters = existing(&letters).await?;
+    let has_letters = letters.is_some();
+    let letters = letters.filter(|_| is_plain).map(|letters| (letters, true));
+    for (mut table, is_letters) in tables.into_iter().map(|table| (table, false)).chain(letters) {
+        let (name, plain) = (printable(table.name()), &Revision::default());
+        let revision = if is_letters { plain } else { revision };
+        let rewrite =
+            Rewrite { revision, packing, is_automatic: false, is_rehearsal: dry_run, progress: Some(&session.meter) };
+        let done = progress::during(session.meter.clone(), |_| "rewriting".to_owned(), table.rewrite(&rewrite)).await;
+        print(match done.with_context(|| format!("cannot rewrite {name}"))? {
+            Some(done) => describe(&done, &name, dry_run),
+            None if is_letters => String::new(),
+            None => format!("Nothing to rewrite in {name}.\n"),
+        })?;
+    }
+    if !revision.drops.is_empty() && !dry_run {
+        let letters = if has_letters { " Dead letters are as they were." } else { "" };
+        print(format!(
+            "Older versions hold the dropped fields until a vacuum, and a pipeline without --drop stores them again.{letters}\n"
+        ))?;
+    }
+    print(format!("{}.\n", bill(&session.finish(report)?))).map(drop)
+}
+
+fn describe(done: &Rewritten, name: &str, is_rehearsal: bool) -> String {
+    let files = |files, bytes| format!("{} ({})", count(files, "file"), ByteSize(bytes));
+    let changes: String = done.changes.iter().map(|change| format!("  {}\n", printable(change))).collect();
+    let before = files(done.files_before, done.bytes_before);
+    match is_rehearsal {
+        true => format!("Would rewrite {before} of {name}. Nothing was changed.\n{changes}"),
+        false => format!("Rewrote {name}: {before} into {}.\n{changes}", files(done.files_after, done.bytes_after)),
+    }
+}

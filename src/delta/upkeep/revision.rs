@@ -1,0 +1,259 @@
+//! What a rewrite is to make of a table's definition: what its columns want, and what the user asks. No I/O.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::copy::Conversion;
+use crate::delta::Definition;
+use crate::format::{DropList, Reshape};
+use crate::model::{Column, DateOrder, Keying, Partition, RANK_COLUMNS, TimeUnit, Type, fold_name, is_near_miss};
+use crate::runtime::World;
+use crate::schema::{RESCUED, Rename, declare, declare_partitions, granted, join};
+
+/// What the user asks for.
+#[derive(Clone, Default)]
+pub struct Revision {
+    pub renames: Vec<Rename>,
+    pub types: Vec<Column>,
+    pub drops: Vec<String>,
+    pub partitions: Option<Vec<Partition>>,
+    /// For the columns that have not settled these.
+    pub time_unit: Option<TimeUnit>,
+    pub date_order: Option<DateOrder>,
+}
+
+pub struct Plan {
+    pub conversion: Conversion,
+    /// No file may stay as it is.
+    pub is_whole: bool,
+    /// In words.
+    pub changes: Vec<String>,
+}
+
+fn split(path: &str) -> Vec<String> {
+    path.split('.').map(str::to_owned).collect()
+}
+
+/// A column whose name is nearly this path.
+fn near(columns: &[Column], path: &str) -> Option<String> {
+    let is_near = |(name, _): &(String, _)| is_near_miss(path, name) || name.ends_with(&format!(".{path}"));
+    Column::paths(columns).into_iter().find(is_near).map(|(name, _)| name)
+}
+
+fn unknown(columns: &[Column], option: &str, path: &str) -> anyhow::Error {
+    let cure = near(columns, path)
+        .map_or("see its columns with `alluvium show`".to_owned(), |it| format!("did you mean {it:?}?"));
+    anyhow::anyhow!("{option} names {path:?}, which is not a column; {cure}")
+}
+
+impl Revision {
+    /// The table's columns, each with what the user wants of it too.
+    fn noted(&self, from: &Definition) -> Result<Vec<Column>> {
+        let mut columns = from.columns.clone();
+        for rename in &self.renames {
+            let is_chained = self.renames.iter().any(|other| {
+                other != rename && other.old.last().map(|it| fold_name(it)) == Some(fold_name(&rename.new))
+            });
+            ensure!(
+                !is_chained,
+                "--rename gives up the name {:?} and takes it too; do that in two rewrites",
+                rename.new
+            );
+            let is_done = |column: &Column| column.name == rename.new;
+            let is_there =
+                Column::at(&columns, &rename.old).is_some_and(|it| !is_done(it) || !it.notes.former_names.is_empty());
+            ensure!(is_there && rename.apply(&mut columns), unknown(&columns, "--rename", &rename.old.join(".")));
+        }
+        for (path, _) in Column::paths(&self.types) {
+            let is_slip = Column::at(&columns, &split(&path)).is_none()
+                && near(&columns, &path).is_some_and(|it| is_near_miss(&path, &it));
+            ensure!(!is_slip, unknown(&columns, "--schema", &path));
+        }
+        let mut declared = columns.clone();
+        declare(&mut declared, &self.types, "", true)?;
+        Ok(declared)
+    }
+
+    /// `keeps_rescued` once a row has turned out to need that column.
+    pub(super) fn plan(&self, from: &Definition, keeps_rescued: bool, world: &World) -> Result<Plan> {
+        let mut noted = self.noted(from)?;
+        let mut columns = granted(&noted);
+        // What `--schema` has added is in no file.
+        trim(&mut noted, &from.columns);
+        for path in &self.drops {
+            let (parent, name) =
+                path.rsplit_once('.').map_or((Vec::new(), &**path), |(parent, name)| (split(parent), name));
+            let is_inside = (1..=parent.len())
+                .filter_map(|length| Column::at(&columns, &parent[..length]))
+                .any(|it| it.kind.members().is_empty());
+            let is_rescued = near(&columns, path).is_none() && Column::find(&columns, RESCUED).is_some();
+            ensure!(remove(&mut columns, &parent, name) || is_inside || is_rescued, unknown(&columns, "--drop", path));
+        }
+        let follow = |path: &[String]| {
+            let name = |length: usize| Some(Column::at(&columns, &path[..length])?.name.clone());
+            (1..=path.len()).map(name).collect::<Option<Vec<_>>>().ok_or_else(|| path.join("."))
+        };
+        let mut partitions = self.partitions.clone().unwrap_or_else(|| from.partitions.clone());
+        for partition in &mut partitions {
+            let (own, is_derived) = (follow(std::slice::from_ref(&partition.column)), partition.derivation.is_some());
+            let source = partition.derivation.iter_mut().try_for_each(|it| follow(&it.of).map(|path| it.of = path));
+            if let Some(path) = source.err().or(own.clone().err().filter(|_| !is_derived || self.partitions.is_none()))
+            {
+                ensure!(self.partitions.is_some(), "the partitions need {path:?}; give --partition-by without it");
+                bail!(unknown(&columns, "--partition-by", &path));
+            }
+            partition.column = own.map_or(partition.column.clone(), |path| path.concat());
+        }
+        let key = from.keying.key.iter().map(|name| {
+            follow(std::slice::from_ref(name))
+                .ok()
+                .with_context(|| format!("{name:?} is in the key, and cannot be dropped"))
+        });
+        let keying = Keying { key: key.collect::<Result<Vec<_>>>()?.concat(), ..from.keying.clone() };
+        declare_partitions(&mut columns, &partitions);
+        self.settle_times(&mut columns, &partitions);
+        check(from, &noted, &columns, &partitions)?;
+
+        let mut changes = differences(&noted, &columns, "");
+        changes.extend((partitions != from.partitions).then(|| match &partitions[..] {
+            [] => "end the partitioning".to_owned(),
+            all => format!("partition by {}", Vec::from_iter(all.iter().map(|it| it.column.as_str())).join(", ")),
+        }));
+        changes.extend(self.drops.iter().map(|path| format!("drop {path}")));
+        let is_whole = !changes.is_empty();
+        let rescue_column = Column::find(&columns, RESCUED);
+        match rescue_column.map(|index| (index, columns[index].notes.is_temporary)) {
+            Some((index, true)) if is_whole && !keeps_rescued && columns.len() > partitions.len() + 1 => {
+                drop(columns.remove(index))
+            }
+            Some((index, _)) => columns[index].notes_mut().is_temporary = false,
+            None => columns.extend(keeps_rescued.then(|| Column::new(RESCUED, Type::String))),
+        }
+        let mut to = from.clone().with_layout(&columns, &partitions, world)?;
+        if keying != from.keying {
+            to = to.with_keying(keying)?;
+        }
+        let spelled = |table: &Definition| {
+            Vec::from_iter(
+                table
+                    .partition_indices()
+                    .into_iter()
+                    .map(|it| (table.columns[it].name.clone(), table.columns[it].kind.clone())),
+            )
+        };
+        let moves_partitions = spelled(&to) != spelled(from) || to.partitions != from.partitions;
+        let checked = if moves_partitions { to.partitions.clone() } else { Vec::new() };
+        let reshape = Arc::new(Reshape::new(noted, to.columns.clone(), checked, DropList::new(&self.drops)));
+        Ok(Plan { conversion: Conversion { reshape, to: Arc::new(to), moves_partitions }, is_whole, changes })
+    }
+
+    fn settle_times(&self, columns: &mut [Column], partitions: &[Partition]) {
+        let settle = |column: &mut Column| {
+            let notes = column.notes_mut();
+            (notes.time_unit, notes.date_order) =
+                (notes.time_unit.or(self.time_unit), notes.date_order.or(self.date_order));
+        };
+        columns.iter_mut().for_each(|it| it.visit(&mut |column| _ = column.kind.is_time().then(|| settle(column))));
+        for derivation in partitions.iter().filter_map(|partition| partition.derivation.as_ref()) {
+            Column::at_mut(columns, &derivation.of).into_iter().for_each(settle);
+        }
+    }
+}
+
+fn trim(columns: &mut Vec<Column>, stored: &[Column]) {
+    columns.truncate(stored.len());
+    for (column, stored) in columns.iter_mut().zip(stored) {
+        match &mut column.kind {
+            Type::Struct(members) => trim(members, stored.kind.children()),
+            kind => {
+                let mut children = kind.children().to_vec();
+                trim(&mut children, stored.kind.children());
+                kind.children_mut().clone_from_slice(&children);
+            }
+        }
+    }
+}
+
+/// False if there is no such column. A struct goes with its last field.
+fn remove(columns: &mut Vec<Column>, parent: &[String], name: &str) -> bool {
+    let Some(index) = Column::find(columns, parent.first().map_or(name, String::as_str)) else { return false };
+    if let [_, rest @ ..] = parent {
+        let mut kind = &mut columns[index].kind;
+        while let Type::Array(element) = kind {
+            kind = &mut element.kind;
+        }
+        let Type::Struct(members) = kind else { return false };
+        if !remove(members, rest, name) {
+            return false;
+        } else if !members.is_empty() {
+            return true;
+        }
+    }
+    columns.remove(index);
+    true
+}
+
+/// Fails unless the table can go on with these columns.
+fn check(from: &Definition, noted: &[Column], columns: &[Column], partitions: &[Partition]) -> Result<()> {
+    ensure!(columns.len() > partitions.len(), "a table needs a column that is no partition's");
+    for column in partitions.iter().filter_map(|it| Column::at(columns, std::slice::from_ref(&it.column))) {
+        ensure!(
+            column.kind.is_primitive(),
+            "cannot partition by {:?}, which is {}; choose a plain value",
+            column.name,
+            column.kind
+        );
+    }
+    for old in noted {
+        let (name, is_keyed) = (&old.name, !from.keying.key.is_empty());
+        let is_rank = |name: &str| is_keyed && RANK_COLUMNS.contains(&fold_name(name).as_str());
+        let is_ours = |name: &str| is_rank(name) || fold_name(name) == RESCUED;
+        let is_changed = old.notes.wanted_type.is_some() || old.notes.wanted_name.is_some();
+        let is_taken = old.notes.wanted_name.as_deref().is_some_and(is_ours);
+        let is_dropped = is_rank(name) && Column::find(columns, name).is_none();
+        ensure!(
+            !(is_taken || is_dropped || (is_ours(name) && is_changed)),
+            "Alluvium needs its own columns as they are, so {name:?} cannot be changed like that"
+        );
+        let narrowed = old.notes.wanted_type.as_ref().filter(|new| old.notes.is_fixed && join(&old.kind, new) != **new);
+        if let Some(new) = narrowed.filter(|_| from.keying.key.contains(name)) {
+            bail!("{name:?} is in the key, and two of its values might be one as {new}; a key can only be widened");
+        }
+    }
+    Ok(())
+}
+
+/// The renames and the changes of type, in words.
+fn differences(from: &[Column], to: &[Column], path: &str) -> Vec<String> {
+    let mut words = Vec::new();
+    for old in from {
+        let Some(new) = Column::find(to, old.notes.wanted_name.as_ref().unwrap_or(&old.name)).map(|index| &to[index])
+        else {
+            continue;
+        };
+        let path = format!("{path}{}", old.name);
+        words.extend((new.name != old.name).then(|| format!("rename {path} to {}", new.name)));
+        match std::mem::discriminant(&old.kind) == std::mem::discriminant(&new.kind) && !old.kind.is_primitive() {
+            true => words.extend(differences(old.kind.children(), new.kind.children(), &format!("{path}."))),
+            false if old.kind == new.kind => {}
+            false if old.kind.is_primitive() => words.push(format!("change {path} from {} to {}", old.kind, new.kind)),
+            false => words.push(format!("change {path} to {}", new.kind)),
+        }
+    }
+    words
+}
+
+/// Whether files that were written for `old` are right for `new`.
+pub fn extends(new: &[Column], old: &[Column]) -> bool {
+    old.iter().all(|old| {
+        new.iter().find(|new| new.name == old.name).is_some_and(|new| {
+            let is_alike = match old.kind.is_primitive() {
+                true => new.kind == old.kind,
+                false => std::mem::discriminant(&new.kind) == std::mem::discriminant(&old.kind),
+            };
+            let reading = |column: &Column| (column.notes.time_unit, column.notes.date_order, column.metadata.clone());
+            is_alike && reading(new) == reading(old) && extends(new.kind.children(), old.kind.children())
+        })
+    })
+}

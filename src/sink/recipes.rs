@@ -1,0 +1,135 @@
+//! What a table remembers of its pipelines' options, and which runs it refuses for lacking one.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+
+use super::options::TableOptions;
+use super::tables::Tables;
+use super::writer::{Role, TableWriter};
+use crate::delta::Definition;
+use crate::format::{DropList, Survey};
+use crate::model::{Recipe, shell_word};
+
+/// Another engine's table keeps its metadata unless a pipeline has one of these.
+const NAMING_FIELDS: [&str; 3] = ["drop", "transform", "where"];
+
+/// The values of `--drop` in `wanted` that `own` does not cover.
+fn undropped<'r>(wanted: &'r [String], own: &[String]) -> impl Iterator<Item = &'r String> + use<'r> {
+    let own = DropList::new(own).spelled();
+    wanted.iter().filter(move |path| {
+        let path = DropList::new(std::slice::from_ref(path)).spelled().concat();
+        !own.iter().any(|own| path.strip_prefix(own).is_some_and(|rest| rest.is_empty() || rest.starts_with('.')))
+    })
+}
+
+/// The options of `known` without which a run would store what it kept out.
+fn lacking(known: &Recipe, own: &Recipe) -> Vec<String> {
+    let drops = undropped(known.values("drop"), own.values("drop")).map(|path| format!("--drop {}", shell_word(path)));
+    let is_set =
+        |known: &&String| own.values("transform").iter().any(|own| Recipe::column_of(own) == Recipe::column_of(known));
+    let transforms = known.values("transform").iter().filter(|known| !is_set(known));
+    drops.chain(transforms.map(|transform| format!("--transform {}", shell_word(transform)))).collect()
+}
+
+/// The fields that other pipelines drop, and that this one would store.
+pub fn dropped_by_others(recipes: &BTreeMap<String, Recipe>, pipeline: &str, own: &Recipe) -> Vec<String> {
+    let others = recipes.iter().filter(|(name, _)| *name != pipeline);
+    let allowed = [own.values("drop"), &own.keeps].concat();
+    let mut fields: Vec<_> = others.flat_map(|(_, other)| undropped(other.values("drop"), &allowed)).cloned().collect();
+    fields.sort();
+    fields.dedup();
+    fields
+}
+
+impl TableWriter {
+    pub(super) fn known_recipe(&self) -> Option<&Recipe> {
+        self.table.definition()?.recipes.get(&self.options.name)
+    }
+
+    /// The pipeline's options as this table is to remember them.
+    fn recipe(&self) -> Recipe {
+        let mut recipe = self.options.recipe.clone();
+        recipe.tables.retain(|_| self.role == Role::Root);
+        match self.table.definition().filter(|_| self.role != Role::Root) {
+            Some(table) if self.options.reconfigures => {
+                recipe.keeps = dropped_by_others(&table.recipes, &self.options.name, &recipe)
+            }
+            _ => recipe.keeps.extend(self.known_recipe().into_iter().flat_map(|known| known.keeps.clone())),
+        }
+        recipe
+    }
+
+    /// The root speaks for a pipeline's own options, and each table for those of the others that write to it.
+    pub(super) fn check_recipe(&self) -> Result<()> {
+        let is_due = !self.options.reconfigures && !self.is_remembered;
+        let Some(table) = self.table.definition().filter(|_| is_due) else { return Ok(()) };
+        let (own, mut missing) = (self.recipe(), Vec::new());
+        if let Some(known) = self.known_recipe().filter(|_| self.role != Role::Routed) {
+            missing = lacking(known, &own);
+            for (pattern, known) in &known.tables {
+                let own = own.tables.iter().find(|(own, _)| own == pattern).map_or(&own, |(_, own)| own);
+                let more = Vec::from_iter(lacking(known, own).into_iter().filter(|option| !missing.contains(option)));
+                missing.extend(more.into_iter().map(|option| format!("{option} (for the tables {pattern:?})")));
+            }
+        }
+        if self.role != Role::Root {
+            let fields = dropped_by_others(&table.recipes, &self.options.name, &own).into_iter();
+            let more = Vec::from_iter(fields.map(|path| format!("--drop {}", shell_word(&path))));
+            missing.extend(Vec::from_iter(more.into_iter().filter(|option| !missing.contains(option))));
+        }
+        ensure!(
+            missing.is_empty(),
+            "{}: it was written with {}, and this run would store what that kept out; add what is missing, or pass \
+             --reconfigure once to go on without",
+            self.refusal(),
+            missing.join(" ")
+        );
+        Ok(())
+    }
+
+    /// Whether the next commit is to record the options. Once is enough, or two workers would undo each other's.
+    pub(super) fn must_remember(&mut self) -> bool {
+        if !self.is_remembered {
+            let (own, known) = (self.recipe(), self.known_recipe());
+            let is_theirs = self.table.definition().is_some_and(|table| !table.is_ours() && table.recipes.is_empty());
+            let is_plain = NAMING_FIELDS.iter().all(|option| own.values(option).is_empty());
+            self.is_remembered = known == Some(&own) || (is_theirs && is_plain);
+            return !self.is_remembered;
+        }
+        false
+    }
+
+    pub(super) fn with_recipe(&self, definition: &Definition) -> Result<Arc<Definition>> {
+        definition.clone().with_recipe(&self.options.name, self.recipe()).map(Arc::new)
+    }
+
+    /// Whether it was written before tables remembered options, so that those it is opened with have been in use.
+    pub(super) fn predates_recipes(&self) -> bool {
+        self.table.definition().is_some_and(|table| {
+            table.is_in_format_1() || (table.is_ours() && !table.is_blank() && table.recipes.is_empty())
+        })
+    }
+}
+
+impl Tables {
+    /// The fields that are to be looked for in the first records. `own` are the options of particular tables.
+    pub fn survey<'o>(&self, own: impl Iterator<Item = &'o TableOptions>) -> Survey {
+        let (mut survey, options, none) = (Survey::default(), self.options(), Recipe::default());
+        if options.reconfigures {
+            return survey;
+        }
+        let known = self.root.known_recipe().unwrap_or(&none);
+        let columns = self.root().layout().map_or(&[][..], |table| &table.columns);
+        survey.add(&options.decode, &options.partition_by, known, &options.recipe, columns);
+        for (own, (pattern, _)) in own.zip(&options.recipe.tables) {
+            let known = known.tables.iter().find(|(known, _)| known == pattern).map_or(known, |(_, known)| known);
+            survey.add(&own.decode, &own.partition_by, known, &own.recipe, columns);
+        }
+        if self.root.predates_recipes() {
+            survey.accept_names();
+        }
+        survey
+    }
+}
