@@ -47,9 +47,16 @@ groups:
         annotations:
           summary: "The last heartbeat of {{ $labels.pipeline }} is {{ $value | humanizeDuration }} old. Check Debezium."
 
+      - alert: AlluviumNotice
+        expr: alluvium_notices > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.table }} has a notice of the kind {{ $labels.kind }}. `alluvium status` gives the cure."
+
       # Longer than the hour between optimizes, so that one that keeps failing keeps it firing.
       - alert: AlluviumUpkeepFailing
         expr: increase(alluvium_upkeep_failures_total[2h]) > 0
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.pipeline }} could not optimize or vacuum a table. Its log says why."
+          summary: "{{ $labels.pipeline }} could not optimize, vacuum or rewrite a table. Its log says why."

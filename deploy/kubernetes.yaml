@@ -19,7 +19,7 @@ data:
 
     [pipelines.shop]
     source = "kafka://kafka:9093/^pg[.].*"
-    table = "s3://lake/mirror/{db}/{table}"
+    table = "s3://lake/mirror/{db}/{schema}/{table}"
     cdc = "debezium"
 
     [pipelines.shop.X]

@@ -99,8 +99,8 @@ def changes(cloud: Cloud) -> None:
     history = [("c", {"id": number, "name": name, "plan": "free"}) for number, name in enumerate(CUSTOMERS)]
     history += [("u", {"id": 1, "name": "grace", "plan": "pro"}), ("d", {"id": 2})]
     fill_stream(cloud, "shop", [event(lsn, op, row) for lsn, (op, row) in enumerate(history, 1)])
-    cloud.alluvium("ingest kinesis://shop 's3://lake/{db}/{table}' --cdc debezium --drain")
-    cloud.alluvium("show s3://lake/shop/customers")
+    cloud.alluvium("ingest kinesis://shop 's3://lake/{db}/{schema}/{table}' --cdc debezium --drain")
+    cloud.alluvium("show s3://lake/shop/public/customers")
 
 
 def bill(cloud: Cloud) -> None:
