@@ -10,6 +10,7 @@ from decimal import Decimal
 import pytest
 from deltalake import write_deltalake
 from pyarrow import table as arrow_table
+from support.avro import container, record
 from support.changes import change, typed
 from support.function import LANDED
 from support.program import lines, numbered
@@ -135,7 +136,7 @@ def test_an_object_whose_keys_are_data_becomes_a_map(alluvium, table, flush):
     records = [{"id": id, "seen": {f"user{id}": id}} for id in range(1200)]
     alluvium.land([*records, {"id": 1200, "late": True}], table, "--flush-messages", flush)
     assert types(table) == {"id": "long", "seen": "map", "late": "boolean"}
-    assert [row["seen"] for row in rows(table)[:1200]] == [record["seen"] for record in records]
+    assert [row["seen"] for row in rows(table)[:1200]] == [sent["seen"] for sent in records]
 
 
 def test_each_column_settles_its_own_unit(alluvium, table):
@@ -201,3 +202,43 @@ def test_flush_boundaries_and_kills_do_not_change_the_table(alluvium, tmp_path, 
         return types(table), found, letters(table)
 
     assert contents(pieces) == contents(whole)
+
+
+def test_a_large_integer_that_waits_is_not_left_behind_by_a_later_fraction(alluvium, function, queue, table):
+    instance = function(DELTA_TABLE_URI=table)
+    for id, value in enumerate([1, 2**64 - 1, 0.5]):
+        queue.send([{"id": id, "v": value}])
+        assert instance.invoke(queue.trigger(1)) == LANDED
+    alluvium.run("rewrite", table)
+    assert [row["v"] for row in rows(table)] == [1, 2**64 - 1, Decimal("0.5")]
+
+
+@pytest.mark.parametrize("flush", [1, 2])
+def test_a_databases_integer_that_becomes_a_date_is_text(alluvium, table, flush):
+    kinds = [{"type": "int32"}, {"type": "int32", "name": "io.debezium.time.Date"}]
+    events = [typed(change("c", {"id": id, "v": v}, id + 1), v=kinds[id]) for id, v in enumerate([5, 19000])]
+    alluvium.land(events, table, *CDC, "--flush-messages", flush)
+    assert [row["v"] for row in rows(table)] == ["5", "2022-01-08"]
+
+
+def avro_file(alluvium, records, *fields):
+    path = alluvium.folder / f"{len(alluvium.started)}.avro"
+    path.write_bytes(container({"type": "record", "name": "Row", "fields": list(fields)}, records))
+    return path
+
+
+def test_a_drop_reaches_into_an_avro_unions_branch_and_a_struct_goes_on_holding_it(alluvium, tmp_path):
+    union = {"name": "p", "type": [record("A", card="string", x="long"), record("B", y="long")]}
+    file = avro_file(alluvium, [{"p": {"card": "4111", "x": 1}}], union)
+    alluvium.land([{"p": {"x": 0}}], tmp_path / "old")
+    for table, options in [("dropped", ["--drop", "p.card"]), ("new", []), ("old", [])]:
+        alluvium.ingest(file, table, "--format", "avro", *options)
+    assert rows(tmp_path / "dropped") == [{"p": {"_branch": "A", "x": 1}}]
+    assert rows(tmp_path / "new") == [{"p": '{"_branch":"A","card":"4111","x":1}'}]
+    assert sorted(row["p"]["x"] for row in rows(tmp_path / "old")) == [0, 1]
+
+
+def test_an_avro_alias_does_not_get_a_field_past_its_drop(alluvium, table):
+    fields = [{"name": "id", "type": "long"}, {"name": "pan", "type": "string", "aliases": ["card"]}]
+    file = avro_file(alluvium, [{"id": 1, "pan": "4111"}], *fields)
+    assert "add --drop pan" in alluvium.ingest(file, table, "--format", "avro", "--drop", "card", code=1)["log"]

@@ -88,3 +88,10 @@ def test_an_added_default_is_cured_by_a_snapshot(alluvium, table):
     assert notices(alluvium, table) == ["added-default"]
     alluvium.land([typed(event, id=id, tier=tier) for event in snapshot([1, 2], 5, tier=22)], table, *CDC)
     assert notices(alluvium, table) == []
+
+
+def test_a_snapshots_equal_rows_of_one_millisecond_all_land_once(alluvium, table):
+    events = [keyless("r", {"v": v}, 7, snapshot="last" if v == "b" else "true") for v in "aaab"]
+    for name in ("first", "replay"):
+        alluvium.land(events, table, *CDC, "--name", name, "--flush-messages", 2)
+    assert values(table) == ["a", "a", "a", "b"]

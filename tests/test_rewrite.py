@@ -10,6 +10,7 @@ from decimal import Decimal
 
 import pyarrow.parquet
 import pytest
+from support.changes import document
 from support.program import ROOT, lines, numbered, wait_until
 from support.readers import actions, count, delta, ids, query, rows, types
 from support.watch import PROMPTLY, stop, while_running
@@ -63,6 +64,8 @@ def test_rescued_values_move_into_their_column_and_misfits_out_of_it(alluvium, t
         (["--schema", "prise long"], 'did you mean "price"'),
         (["--partition-by", "user"], "choose a plain value"),
         (["--drop", "id"], "in the key"),
+        (["--rename", "card=id"], "cannot be merged"),
+        (["--partition-by", "card=date(at)"], "another name"),
         (["--schema", "id byte"], "only be widened"),
         (["--drop", "_arrival"], "its own columns"),
     ],
@@ -121,3 +124,26 @@ def test_a_terminal_gets_a_progress_bar(alluvium, s3, remote):
     process = alluvium.start("rewrite", remote, "--drop", "card", **options)
     assert process.wait() == 0 and b"rewriting" in os.read(ours, 10_000)
     assert json.loads(alluvium.run("status", remote, "--json").stdout)["rescued_by_column"] == {}
+
+
+def test_columns_that_come_to_have_one_name_are_merged(alluvium, table):
+    alluvium.land([{"id": 1, "a": "A"}, {"id": 2, "b": "B"}, {"id": 3, "a": "old", "x": "kept"}], table)
+    alluvium.run("rewrite", table, "--rename", "a=x")
+    assert [(row["x"], row["_rescued_data"]) for row in rows(table)][::2] == [("A", None), ("kept", '{"a":"old"}')]
+    alluvium.land([{"id": 4, "c": "C"}], table)
+    alluvium.run("rewrite", table, "--rename", "b=y", "--rename", "c=y")
+    assert [row["y"] for row in rows(table)] == [None, "B", None, "C"]
+
+
+def test_a_field_is_dropped_from_mongodbs_whole_document_too(alluvium, table):
+    event = document("c", 1, after={"_id": 1, "card": "4111", "a": 1})
+    alluvium.land([event], table, "--cdc", "debezium", "--envelope", "keyed")
+    alluvium.run("rewrite", table, "--drop", "card")
+    assert "4111" not in str(rows(table)) and json.loads(rows(table)[0]["_document"]).keys() == {"_id", "a"}
+
+
+def test_a_field_in_a_maps_values_is_not_said_to_be_dropped(alluvium, table):
+    alluvium.land(
+        [{"id": 1, "m": {"u": {"a": 1, "card": "S"}}}], table, "--schema", "m map<string,struct<a:long,card:string>>"
+    )
+    assert "drop the whole map" in alluvium.run("rewrite", table, "--drop", "m.card", code=1).stderr

@@ -190,3 +190,40 @@ def test_a_files_check_contacts_nothing_and_its_dry_run_does(alluvium, tmp_path,
     assert "No source or table was contacted" in alluvium.run("run", write(tmp_path, text), "--check").stdout
     done = alluvium.run("run", "pipelines.toml", "--dry-run", code=1)
     assert "1 row would land" in done.stdout and "missing" in done.stderr and not (tmp_path / "a").exists()
+
+
+@pytest.mark.parametrize("where", ["""contains(["purchase", "refund"], type)""", 'type == "user"'])
+def test_text_in_double_quotes_is_caught_in_a_list_and_beside_an_object_of_its_name(alluvium, table, where):
+    assert "in single quotes" in alluvium.land([SALE], table, "--where", where, code=1)["log"]
+
+
+def test_an_index_in_a_dropped_path_is_a_slip(alluvium, table):
+    log = alluvium.land([{"items": [{"card": CARD}]}], table, "--drop", "items[0].card", code=1)["log"]
+    assert 'did you mean "items.card"' in log
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--rename", "pan=card", "--drop", "card"],
+        ["--rename", "card=pan", "--drop", "card"],
+        ["--rename", "card=pan", "--transform", "card: 'xx'"],
+    ],
+)
+def test_a_rename_does_not_get_a_field_past_its_drop_or_its_mask(alluvium, table, options):
+    assert "add --drop pan" in alluvium.land([{"id": 1, "pan": CARD}], table, *options, code=1)["log"]
+    assert not exists(table)
+
+
+def test_a_drop_must_have_a_columns_former_name_too(alluvium, table):
+    alluvium.land([{"id": 1, "pan": "none"}], table)
+    alluvium.run("rewrite", table, "--rename", "pan=card")
+    assert "add --drop pan" in alluvium.land([{"id": 2, "pan": CARD}], table, "--drop", "card", code=1)["log"]
+    alluvium.land([{"id": 2, "pan": CARD}], table, "--drop", "card,pan")
+    assert [row["card"] for row in rows(table)] == ["none", None]
+
+
+def test_a_dry_run_shows_the_type_that_a_column_would_get(alluvium, table):
+    alluvium.land([{"id": 1, "v": 1}], table)
+    said = alluvium.run("ingest", "-", table, "--dry-run", stdin=lines([{"id": 2, "v": 1.5}])).stdout
+    assert "change v from long to double" in said and "id long, v double\n" in said and " 1.5" in said

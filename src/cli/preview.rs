@@ -14,6 +14,7 @@ use super::show::{cells, grid};
 use crate::format::OnBadRecord;
 use crate::model::Column;
 use crate::pipeline::Config;
+use crate::runtime::World;
 use crate::sink::{Sample, notices};
 
 const MESSAGES: NonZeroUsize = NonZeroUsize::new(1000).unwrap();
@@ -29,7 +30,7 @@ pub async fn run(arguments: &Ingest, mut config: Config, session: &Session, stop
     session.meter.landed(tally.counts);
     let (counts, mut words) = (tally.counts, String::new());
     for sample in tally.samples.iter().filter(|sample| !sample.definition.is_blank()) {
-        words += &describe(sample)?;
+        words += &describe(sample, &session.world)?;
     }
     let remarks = tally.remarks.iter().map(|remark| remark.words(&arguments.table.to_string()));
     let letters = tally.letters.iter().map(|letter| format!("Dead letter: {letter}"));
@@ -48,7 +49,9 @@ pub async fn run(arguments: &Ingest, mut config: Config, session: &Session, stop
     Ok(words + "Nothing was written or acknowledged.\n")
 }
 
-fn describe(Sample { table, is_new, definition, rows }: &Sample) -> Result<String> {
+fn describe(Sample { table, is_new, waits, definition, rows }: &Sample, world: &World) -> Result<String> {
+    let foreseen = definition.awaits_rewrite().then(|| definition.foresee(rows, world)).flatten();
+    let (changes, definition, rows) = &foreseen.unwrap_or_else(|| (Vec::new(), definition.clone(), rows.clone()));
     let (total, state) = (rows.iter().map(|rows| rows.num_rows() as u64).sum(), if *is_new { " (new)" } else { "" });
     let mut lines = vec![format!("{table}{state} would get {}", count(total, "row"))];
     let typed = |column: &Column| format!("{} {}", column.name, column.kind);
@@ -62,9 +65,13 @@ fn describe(Sample { table, is_new, definition, rows }: &Sample) -> Result<Strin
         ("Columns", Vec::from_iter(definition.columns.iter().map(typed))),
         ("Partitions", partitions.collect()),
         ("Key", definition.keying.key.clone()),
+        ("Rewrite", changes.clone()),
     ] {
         lines.extend((!values.is_empty()).then(|| format!("{title:<12}{}", values.join(", "))));
     }
+    lines.extend(waits.then(|| {
+        "A real run would rewrite the table first, and land the dead letters below that ask for that.".to_owned()
+    }));
     lines.extend(notices(definition, table).into_iter().map(|notice| format!("Notice      {}", notice.message)));
     let mut grid = grid(&definition.columns);
     for rows in rows {

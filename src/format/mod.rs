@@ -19,7 +19,7 @@ use std::sync::Arc;
 pub use self::append::{Decoded, Retry, decode_rows, infer_schema};
 use self::change::Shape;
 pub use self::change::{
-    ChangeDecoder, ChangeEvent, Decimals, Destination, Events, Folded, Outcome, Parsed, Parser, Route,
+    ChangeDecoder, ChangeEvent, DOCUMENT, Decimals, Destination, Events, Folded, Outcome, Parsed, Parser, Route,
 };
 pub use self::envelope::Envelope;
 pub use self::inflate::{inflate, is_compressed};

@@ -26,6 +26,8 @@ struct Mention {
     path: Path,
     /// The field that it is compared with.
     opposite: Option<Path>,
+    /// It is compared, and written as other languages write text. An object of that name is then not what was meant.
+    looks_like_text: bool,
 }
 
 /// The fields that options name, and that no record has had so far.
@@ -44,10 +46,11 @@ impl Mention {
     }
 
     fn is_in(&self, json: &[u8], path: &[String]) -> bool {
-        let Some((name, rest)) = path.split_first() else { return true };
+        let Some((name, rest)) = path.split_first() else { return !self.looks_like_text || !json.starts_with(b"{") };
         match json.first() {
             Some(b'{') => (members(json).unwrap_or_default().iter()).any(|field| {
-                (self.is(name, &field.name) && self.is_in(field.value, rest)) || self.is(&path.join("."), &field.name)
+                (self.is(name, &field.name) && self.is_in(field.value, rest))
+                    || (!rest.is_empty() && self.is(&path.join("."), &field.name))
             }),
             Some(b'[') => items(json).unwrap_or_default().iter().any(|item| self.is_in(item, path)),
             _ => false,
@@ -58,7 +61,8 @@ impl Mention {
         let same = |a: &[String], b: &[String]| a.iter().zip(b).all(|(a, b)| fold_name(a) == fold_name(b));
         let (short, long) = if found.len() < self.path.len() { (found, &self.path) } else { (&self.path, found) };
         match long.len() - short.len() {
-            0 => (self.path.iter().zip(found)).all(|(a, b)| self.is(a, b) || is_near_miss(a, b)),
+            0 => (self.path.iter().zip(found))
+                .all(|(a, b)| self.is(a, b) || is_near_miss(a, b) || a.split('[').next() == Some(b)),
             extra => short.concat().len() >= 4 && same(short, &long[extra..]),
         }
     }
@@ -76,8 +80,11 @@ impl Survey {
     ) {
         let mut mentions = Vec::new();
         let is_new = |option: &str| own.values(option) != known.values(option);
-        let mut mention =
-            |option, path: &Path, opposite| mentions.push(Mention { option, path: path.clone(), opposite });
+        let mut mention = |option, path: &Path, opposite: Option<Path>| {
+            let is_quoted = |path: &Path| options.rules.filter.as_ref().is_some_and(|it| it.quotes(&path.concat()));
+            let looks_like_text = is_quoted(path) && opposite.as_ref().is_some_and(|other| !is_quoted(other));
+            mentions.push(Mention { option, path: path.clone(), opposite, looks_like_text })
+        };
         let filter = options.rules.filter.iter().map(|filter| ("where", filter));
         let transforms = options.rules.transforms.iter().map(|transform| ("transform", transform.expression()));
         for (option, expression) in filter.chain(transforms).filter(|(option, _)| is_new(option)) {
@@ -108,9 +115,9 @@ impl Survey {
             }
         };
         let is_stored = |mention: &Mention| {
-            Column::at(columns, &mention.path)
-                .zip(mention.path.last())
-                .is_some_and(|(it, name)| mention.is(name, it.field()))
+            Column::at(columns, &mention.path).zip(mention.path.last()).is_some_and(|(it, name)| {
+                mention.is(name, it.field()) && (!mention.looks_like_text || it.kind.is_primitive())
+            })
         };
         self.unseen.extend(mentions.into_iter().filter(|mention| !is_computed(mention) && !is_stored(mention)));
     }
@@ -138,7 +145,7 @@ impl Survey {
 
     /// Fails if a field that no record has had was likely meant as something else. False if there was no record.
     pub fn judge(&self) -> Result<bool> {
-        for mention @ Mention { option, path, opposite } in self.unseen.iter().filter(|_| !self.paths.is_empty()) {
+        for mention @ Mention { option, path, opposite, .. } in self.unseen.iter().filter(|_| !self.paths.is_empty()) {
             let (name, cure) =
                 (path.join("."), "Nothing was acknowledged; correct it, or pass --reconfigure if it is right");
             if let Some(near) = self.paths.iter().find(|found| !self.named.contains(*found) && mention.is_near(found)) {
@@ -153,7 +160,7 @@ impl Survey {
                     _ => format!("the text '{name}', in single quotes"),
                 };
                 bail!(
-                    "--{option} compares {:?} with the field {name:?}, which no record has; did you mean {meant}? {cure}",
+                    "--{option} compares {:?} with the field {name:?}, which no record has a plain value for; did you mean {meant}? {cure}",
                     other.join(".")
                 );
             }

@@ -18,7 +18,7 @@ const NO_EQUAL: &str = "the table has no key, and no row with the values of its 
 pub struct Run {
     pub position: i64,
     pub emitted: i64,
-    /// It is of a snapshot that was seen to start, and has not ended.
+    /// It is of a snapshot that has not ended, whose equal rows may be sent within one tick of the clock.
     pub is_in_snapshot: bool,
 }
 
@@ -100,6 +100,8 @@ impl ChangeBatch {
             rank.position.is_some() && (equal.rank.in_database() == rank.in_database() || is_in_snapshot)
         };
         if equals.iter().rev().any(is_known) && !effects.run.is_some_and(|run| run.goes_on_with(change)) {
+            // What comes on the heels of a replay is one too.
+            effects.run.iter_mut().for_each(|run| run.is_in_snapshot = false);
             return Ok(false);
         }
         // A snapshot's row stands for one that was there before it.
@@ -126,8 +128,7 @@ impl ChangeBatch {
         if let Op::Put(Some(row)) = &change.op {
             states[key].push(Equal { rank, row: Current::Made(index, Row::Typed(row.clone())) });
         }
-        let was_in_snapshot = effects.run.is_some_and(|run| run.is_in_snapshot && Some(run.position) == rank.position);
-        let is_in_snapshot = rank.is_snapshot && !traits.ends_snapshot && (traits.starts_snapshot || was_in_snapshot);
+        let is_in_snapshot = rank.is_snapshot && !traits.ends_snapshot;
         effects.run =
             rank.position.map(|position| Run { position, emitted: traits.emitted, is_in_snapshot }).or(effects.run);
         Ok(true)

@@ -53,9 +53,12 @@ pub struct Notes {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub successor: Option<String>,
 
-    /// In a source's schema: its values are sent as numbers, which a column of numbers keeps.
+    /// In a source's schema: its values are sent as numbers, which a column of inferred numbers keeps.
     #[serde(skip)]
     pub counts_time: bool,
+    /// In a source's schema: it is text only for want of one type, so a struct that has held its values goes on.
+    #[serde(skip)]
+    pub is_any_json: bool,
 }
 
 fn is_off(flag: &bool) -> bool {

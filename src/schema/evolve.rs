@@ -67,7 +67,8 @@ fn follow(column: &mut Column, new: &Column, powers: Powers, room: &mut usize) {
         (Type::Map(entry), Type::Map(new)) if !is_waiting => follow(&mut entry[1], &new[1], powers, room),
         // Either holds the other's objects.
         (Type::Struct(_), Type::Map(_)) | (Type::Map(_), Type::Struct(_)) | (Type::Variant(_), _) => {}
-        (kind, _) if new.notes.counts_time && kind.integer_digits().is_some() => {}
+        (kind, _) if new.notes.counts_time && kind.integer_digits().is_some() && !column.notes.is_typed => {}
+        (kind, _) if new.notes.is_any_json && !kind.is_primitive() => {}
         _ if column.notes.is_fixed => {}
         _ => {
             let joined = Some(join(column.wanted_kind(), &new.kind));
@@ -139,11 +140,13 @@ fn grant(column: &mut Column) {
     column.notes_mut().wants_rescued = false;
 }
 
-/// The columns with all that they want. One that wants another's name is merged into that one.
+/// The columns with all that they want. Those that come to have one name are merged.
 pub fn granted(columns: &[Column]) -> Vec<Column> {
     let successor = |index: usize| {
         let name = fold_name(columns[index].notes.wanted_name.as_ref()?);
-        (0..columns.len()).find(|other| *other != index && fold_name(&columns[*other].name) == name)
+        let has_it = |other: &Column| other.notes.wanted_name.is_none() && fold_name(&other.name) == name;
+        let wants_it = |other: &Column| other.notes.wanted_name.as_ref().is_some_and(|it| fold_name(it) == name);
+        columns.iter().position(has_it).or_else(|| columns.iter().position(wants_it)).filter(|other| *other != index)
     };
     let mut all: Vec<_> = columns.to_vec();
     for (index, into) in (0..columns.len()).filter_map(|index| Some((index, successor(index)?))) {

@@ -73,6 +73,16 @@ impl TableWriter {
             "it mirrors a database; pass --cdc debezium"
         );
         definition.check_upsertable()?;
+        for rename in &options.renames {
+            let [old, new] = [&rename.old.concat(), &rename.new].map(|name| Column::find(&definition.columns, name));
+            ensure!(
+                old.is_none()
+                    || old == new
+                    || new.is_none_or(|new| !keying.key.contains(&definition.columns[new].name)),
+                "{:?} is in its key, so --rename cannot merge another column into it; choose another name",
+                rename.new
+            );
+        }
         if self.role == Role::Only && !options.key.is_empty() {
             let renamed = |name: &String| {
                 let found = Column::find(&definition.columns, name).map(|index| definition.columns[index].name.clone());

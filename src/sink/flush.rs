@@ -67,6 +67,8 @@ pub struct Tally {
 pub struct Sample {
     pub table: String,
     pub is_new: bool,
+    /// The table would be rewritten first, and then take the rows whose key or partition does not fit it yet.
+    pub waits: bool,
     pub definition: Arc<Definition>,
     pub rows: Vec<RecordBatch>,
 }

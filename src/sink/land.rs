@@ -129,6 +129,9 @@ impl Tables {
             Ok((staged, Some(root))) => (staged, root),
         };
 
+        for (writer, staged) in writers.iter().map(|writer| &**writer).zip(&staged).chain([(&*root, &root_staged)]) {
+            writer.check_aliases(&staged.definition.columns)?;
+        }
         let mut shares =
             writers.iter_mut().map(|writer| &mut **writer).zip(&staged).chain([(&mut *root, &root_staged)]);
         let waits = |(writer, staged): &(&mut TableWriter, &Staged)| writer.must_wait(&staged.definition);
@@ -153,7 +156,13 @@ impl Tables {
             {
                 let (table, rows) =
                     (writer.table.name().to_owned(), merged.map(|it| it.folded.rows).unwrap_or_default());
-                judged.samples.push(Sample { table, is_new: writer.table.layout().is_none(), definition, rows });
+                judged.samples.push(Sample {
+                    table,
+                    waits: writer.must_wait(&definition),
+                    is_new: writer.table.layout().is_none(),
+                    definition,
+                    rows,
+                });
                 judged.remarks.extend(tally.remarks);
             }
             return Ok(Outcome::Landed { tally: judged, progress, fitting });

@@ -1,16 +1,16 @@
-//! What a table remembers of its pipelines' options, and which runs it refuses for lacking one.
+//! What a table remembers of its pipelines' options, and which runs it refuses because they would store what those kept out.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::options::TableOptions;
 use super::tables::Tables;
 use super::writer::{Role, TableWriter};
 use crate::delta::Definition;
 use crate::format::{DropList, Survey};
-use crate::model::{Recipe, shell_word};
+use crate::model::{Column, Recipe, shell_word};
 
 /// Another engine's table keeps its metadata unless a pipeline has one of these.
 const NAMING_FIELDS: [&str; 3] = ["drop", "transform", "where"];
@@ -89,6 +89,45 @@ impl TableWriter {
         Ok(())
     }
 
+    /// Fails if a field that is dropped or masked under one of its names would be stored under another.
+    pub(super) fn check_aliases(&self, columns: &[Column]) -> Result<()> {
+        let options = &self.options.decode;
+        if options.drop.is_empty() && options.rules.transforms.is_empty() {
+            return Ok(());
+        }
+        let beside =
+            |path: &str, name: &str| path.rsplit_once('.').map_or(name.to_owned(), |it| format!("{}.{name}", it.0));
+        // With whether the source is the one that has renamed it.
+        let renames = options.renames.iter().map(|rename| (rename.old.join("."), &rename.new, true));
+        let mut pairs = Vec::from_iter(renames);
+        for (path, column) in Column::paths(columns) {
+            let is_wanted = |alias| column.notes.wanted_name.as_ref() == Some(alias);
+            pairs.extend(column.notes.aliases().map(|alias| (path.clone(), alias, is_wanted(alias))));
+        }
+        let dropped = options.drop.spelled();
+        for (path, alias, is_renamed) in pairs {
+            let names = [beside(&path, alias), path].map(|path| DropList::new(&[path]).spelled().concat());
+            for [one, other] in [[&names[0], &names[1]], [&names[1], &names[0]]] {
+                let rests = dropped.iter().filter_map(|path| path.strip_prefix(one));
+                let rests = rests.filter(|rest| rest.is_empty() || rest.starts_with('.'));
+                let mut needed = Vec::from_iter(rests.map(|rest| format!("{other}{rest}")));
+                let is_set = |path: &String| {
+                    self.options.recipe.values("transform").iter().any(|it| Recipe::column_of(it).join(".") == *path)
+                };
+                needed.retain(|_| !is_set(other));
+                needed.extend((is_renamed && is_set(one) && !is_set(other)).then(|| other.clone()));
+                if let Some(path) = undropped(&needed, &dropped).next() {
+                    bail!(
+                        "{}: {one:?} and {other:?} are names of one column, and --drop or --transform has only the first; \
+                     add --drop {}, or a transform that sets it",
+                        self.refusal(),
+                        shell_word(path)
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
     /// Whether the next commit is to record the options. Once is enough, or two workers would undo each other's.
     pub(super) fn must_remember(&mut self) -> bool {
         if !self.is_remembered {

@@ -210,6 +210,7 @@ impl Tables {
     /// What a pipeline says of the root before it starts. Fails if the options do not fit it.
     pub fn introduce(&mut self) -> Result<()> {
         self.root.check_recipe()?;
+        self.root.check_aliases(self.root().definition().map_or(&[], |table| &table.columns))?;
         self.target(self.root().definition())?;
         self.root.announce_upkeep();
         self.warn_of_trino();

@@ -48,7 +48,10 @@ pub fn advice(status: &Status, now: Timestamp) -> Vec<String> {
     add(status.dead_letters > 0, format!("fix the dead letters' causes, then: {}", command("redrive")));
     add(
         !status.rescued.rescued_by_column.is_empty(),
-        format!("give rescued values a type that holds them: {} --schema 'COLUMN TYPE'", command("rewrite")),
+        format!(
+            "give rescued values a type that holds them, or rescued times their --time-unit or --date-order: {} --schema 'COLUMN TYPE'",
+            command("rewrite")
+        ),
     );
     for (chore, timing) in &status.upkeep {
         // Compaction is skipped, and not recorded, while there is nothing to pack.

@@ -6,10 +6,13 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::copy::Conversion;
 use crate::delta::Definition;
-use crate::format::{DropList, Reshape};
-use crate::model::{Column, DateOrder, Keying, Partition, RANK_COLUMNS, TimeUnit, Type, fold_name, is_near_miss};
+use crate::format::{DOCUMENT, DropList, Reshape};
+use crate::model::{
+    Column, DateOrder, Keying, Partition, RANK_COLUMNS, Style, TimeUnit, Type, fold_name, is_near_miss,
+};
 use crate::runtime::World;
 use crate::schema::{RESCUED, Rename, declare, declare_partitions, granted, join};
+use arrow_array::RecordBatch;
 
 /// What the user asks for.
 #[derive(Clone, Default)]
@@ -84,6 +87,11 @@ impl Revision {
         for path in &self.drops {
             let (parent, name) =
                 path.rsplit_once('.').map_or((Vec::new(), &**path), |(parent, name)| (split(parent), name));
+            let is_in_values = |(name, _): &(String, _)| fold_name(name) == fold_name(path);
+            ensure!(
+                Column::at(&columns, &split(path)).is_some() || !Column::paths(&columns).iter().any(is_in_values),
+                "{path:?} is a field of each value in a map, where --drop cannot reach it; drop the whole map"
+            );
             let is_inside = (1..=parent.len())
                 .filter_map(|length| Column::at(&columns, &parent[..length]))
                 .any(|it| it.kind.members().is_empty());
@@ -103,6 +111,16 @@ impl Revision {
                 ensure!(self.partitions.is_some(), "the partitions need {path:?}; give --partition-by without it");
                 bail!(unknown(&columns, "--partition-by", &path));
             }
+            let stored = Column::at(&columns, std::slice::from_ref(&partition.column));
+            if let Some((column, derivation)) = stored.zip(partition.derivation.as_ref()) {
+                ensure!(
+                    column.kind == derivation.part.column_type()
+                        || from.partitions.iter().any(|it| it.column == column.name),
+                    "the table has its own {:?}, which is {}; give the partition another name",
+                    column.name,
+                    column.kind
+                );
+            }
             partition.column = own.map_or(partition.column.clone(), |path| path.concat());
         }
         let key = from.keying.key.iter().map(|name| {
@@ -120,7 +138,13 @@ impl Revision {
             [] => "end the partitioning".to_owned(),
             all => format!("partition by {}", Vec::from_iter(all.iter().map(|it| it.column.as_str())).join(", ")),
         }));
-        changes.extend(self.drops.iter().map(|path| format!("drop {path}")));
+        changes.extend(self.drops.iter().map(|path| {
+            let aliases = Column::at(&from.columns, &split(path)).map(|it| Vec::from_iter(it.notes.aliases()));
+            let aliases = aliases
+                .filter(|names| !names.is_empty())
+                .map(|names| format!(", which a source may send as {names:?}"));
+            format!("drop {path}{}", aliases.unwrap_or_default())
+        }));
         let is_whole = !changes.is_empty();
         let rescue_column = Column::find(&columns, RESCUED);
         match rescue_column.map(|index| (index, columns[index].notes.is_temporary)) {
@@ -144,7 +168,9 @@ impl Revision {
         };
         let moves_partitions = spelled(&to) != spelled(from) || to.partitions != from.partitions;
         let checked = if moves_partitions { to.partitions.clone() } else { Vec::new() };
-        let reshape = Arc::new(Reshape::new(noted, to.columns.clone(), checked, DropList::new(&self.drops)));
+        let in_documents = self.drops.iter().filter(|_| from.keying.style == Some(Style::Documents));
+        let drops = Vec::from_iter(in_documents.map(|path| format!("{DOCUMENT}.{path}")).chain(self.drops.clone()));
+        let reshape = Arc::new(Reshape::new(noted, to.columns.clone(), checked, DropList::new(&drops)));
         Ok(Plan { conversion: Conversion { reshape, to: Arc::new(to), moves_partitions }, is_whole, changes })
     }
 
@@ -161,6 +187,17 @@ impl Revision {
     }
 }
 
+impl Definition {
+    /// What a rewrite would change, and what it would make of this and of some of its rows. `None` if that takes more
+    /// than the rows to tell.
+    pub fn foresee(&self, rows: &[RecordBatch], world: &World) -> Option<(Vec<String>, Arc<Self>, Vec<RecordBatch>)> {
+        [false, true].into_iter().find_map(|keeps_rescued| {
+            let Plan { conversion, changes, .. } = Revision::default().plan(self, keeps_rescued, world).ok()?;
+            let rows = rows.iter().map(|rows| conversion.reshape.apply(rows).ok()).collect::<Option<_>>()?;
+            Some((changes, conversion.to, rows))
+        })
+    }
+}
 fn trim(columns: &mut Vec<Column>, stored: &[Column]) {
     columns.truncate(stored.len());
     for (column, stored) in columns.iter_mut().zip(stored) {
@@ -216,6 +253,10 @@ fn check(from: &Definition, noted: &[Column], columns: &[Column], partitions: &[
             !(is_taken || is_dropped || (is_ours(name) && is_changed)),
             "Alluvium needs its own columns as they are, so {name:?} cannot be changed like that"
         );
+        let key = |name: &String| from.keying.key.iter().find(|key| fold_name(key) == fold_name(name));
+        if let Some(key) = old.notes.wanted_name.as_ref().and_then(key).filter(|key| *key != name) {
+            bail!("{key:?} is in the key, so {name:?} cannot be merged into it; choose another name");
+        }
         let narrowed = old.notes.wanted_type.as_ref().filter(|new| old.notes.is_fixed && join(&old.kind, new) != **new);
         if let Some(new) = narrowed.filter(|_| from.keying.key.contains(name)) {
             bail!("{name:?} is in the key, and two of its values might be one as {new}; a key can only be widened");
@@ -233,7 +274,11 @@ fn differences(from: &[Column], to: &[Column], path: &str) -> Vec<String> {
             continue;
         };
         let path = format!("{path}{}", old.name);
-        words.extend((new.name != old.name).then(|| format!("rename {path} to {}", new.name)));
+        let is_merged = from.iter().any(|other| other.name != old.name && other.name == new.name);
+        words.extend((new.name != old.name).then(|| match is_merged {
+            true => format!("merge {path} into {}, or into {RESCUED} in a row that has both", new.name),
+            false => format!("rename {path} to {}", new.name),
+        }));
         match std::mem::discriminant(&old.kind) == std::mem::discriminant(&new.kind) && !old.kind.is_primitive() {
             true => words.extend(differences(old.kind.children(), new.kind.children(), &format!("{path}."))),
             false if old.kind == new.kind => {}

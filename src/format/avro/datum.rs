@@ -11,7 +11,7 @@ use base64::engine::general_purpose::STANDARD;
 use super::container::{long, sized};
 use super::schema::{BRANCH, Field, Kind, Node, Tree, VALUE};
 use crate::format::change::logical;
-use crate::json::{Object, members, quote};
+use crate::json::{Object, quote};
 use crate::model::{MAX_DEPTH, TimeUnit};
 use crate::schema::time::DAY_MICROS;
 
@@ -52,7 +52,7 @@ pub fn token<'a>(mut node: &'a Node, rest: &mut &'a [u8]) -> Option<Token<'a>> {
     let index = |rest: &mut &[u8]| usize::try_from(long(rest)?).ok();
     while let Kind::Union(branches) = &node.kind {
         let branch = branches.get(index(rest)?)?;
-        if node.names_branch && !matches!(branch.kind, Kind::Null) {
+        if node.names_branch && branch.name.is_some() {
             return Some(Token::Branch(branch));
         }
         node = branch;
@@ -215,12 +215,7 @@ impl Datum<'_> {
         match token(&self.tree.root, &mut rest)? {
             Token::Null => return None,
             Token::Record(_) if self.tree.root.branches().len() == 1 => return Some(self.to_json()),
-            Token::Branch(record) if self.tree.has_many_records() => {
-                let mut json = Vec::new();
-                write_json(self.tree, record, &mut rest, &mut json);
-                row.push(&quote(BRANCH), &quote(record.label()));
-                members(&json).unwrap_or_default().iter().for_each(|field| row.push(field.quoted, field.value));
-            }
+            Token::Branch(_) if self.tree.has_many_records() => return Some(self.to_json()),
             _ => row.push(&quote(VALUE), &self.to_json()),
         }
         Some(row.finish().into())
@@ -254,8 +249,17 @@ fn write_json<'a>(tree: &'a Tree, node: &'a Node, rest: &mut &'a [u8], out: &mut
         }
         Token::Recursion(number) => return write_json(tree, &tree.records[number], rest, out),
         Token::Branch(branch) => {
-            out.extend([b"{", &quote(branch.label())[..], b":"].concat());
-            write_json(tree, branch, rest, out).map(|()| b'}')?
+            // A record's fields keep their paths, which `--drop` and expressions go by.
+            out.extend([b"{", &quote(BRANCH)[..], b":", &quote(branch.label()), b","].concat());
+            let start = out.len();
+            write_json(tree, branch, rest, out)?;
+            if branch.is_record() || matches!(branch.kind, Kind::Recursion(_)) {
+                out.remove(start);
+                out.pop();
+            } else {
+                out.splice(start..start, [&quote(VALUE)[..], b":"].concat());
+            }
+            b'}'
         }
         Token::Null => return out.write_all(b"null").ok(),
         Token::Text(bytes) => return text(bytes, out),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
+use crate::format::change::ANY_JSON;
 use crate::json::quote;
 use crate::model::TimeUnit;
 
@@ -26,7 +27,7 @@ pub struct Node {
     connect: [Value; 3],
     /// Its own, if it is a record, an enum or a fixed.
     pub name: Option<String>,
-    /// It is a union whose values alone would not tell which branch they are of.
+    /// It is a union of several types, so a value of a named one is stored with that name.
     pub names_branch: bool,
 }
 
@@ -77,7 +78,7 @@ pub struct Tree {
 
 /// The column for a record that has no fields, since a struct must have one.
 const EMPTY: &str = "_empty";
-/// The column that tells which record a row was, if the schema is a union of several.
+/// The field that tells which of a union's types a value is of.
 pub const BRANCH: &str = "_branch";
 /// The column of a schema that is no record.
 pub const VALUE: &str = "value";
@@ -124,19 +125,8 @@ impl Node {
         branches.iter().filter(|branch| !matches!(branch.kind, Kind::Null)).map(|branch| &**branch).collect()
     }
 
-    /// What Avro's JSON encoding calls it as a union's branch.
     pub fn label(&self) -> &str {
-        self.name.as_deref().unwrap_or(match self.kind {
-            Kind::Boolean => "boolean",
-            Kind::Int | Kind::Date | Kind::Time(TimeUnit::Millis) => "int",
-            Kind::Long | Kind::Time(_) | Kind::Timestamp(_) => "long",
-            Kind::Float => "float",
-            Kind::Double => "double",
-            Kind::Bytes(_) | Kind::Decimal { .. } => "bytes",
-            Kind::Array(_) => "array",
-            Kind::Map(_) => "map",
-            _ => "string",
-        })
+        self.name.as_deref().unwrap_or_default()
     }
 
     fn new(kind: Kind, schema: &Value, name: Option<String>) -> Option<Arc<Self>> {
@@ -154,7 +144,7 @@ impl Node {
         let (depth, bytes) = (1 + inside.iter().map(|node| node.depth).max().unwrap_or(0), VALUE_BYTES + bytes);
         let connect = ["connect.type", "connect.name", "connect.parameters"].map(|name| schema[name].clone());
         let mut node = Self { kind, bytes, depth, connect, name, names_branch: false };
-        node.names_branch = node.branches().len() > 1 && node.branches().iter().any(|branch| branch.name.is_some());
+        node.names_branch = node.branches().len() > 1;
         (depth <= MAX_NESTING && bytes <= MAX_SCHEMA_BYTES).then(|| Arc::new(node))
     }
 
@@ -168,7 +158,7 @@ impl Node {
         let mut inner = |node: &Self| node.describe(depth + 1, room);
         let kind = match &self.kind {
             Kind::Null => return json!({}),
-            Kind::Recursion(_) => return json!({"type": "string"}),
+            Kind::Recursion(_) => return json!({"type": "string", "name": ANY_JSON}),
             Kind::Date => return json!({"type": "string", "name": "io.debezium.time.IsoDate"}),
             Kind::Timestamp(_) => return json!({"type": "string", "name": "io.debezium.time.IsoTimestamp"}),
             Kind::Decimal { precision, scale, .. } => {
@@ -179,7 +169,7 @@ impl Node {
                 return match self.branches()[..] {
                     [] => json!({}),
                     [only] => inner(only),
-                    _ => json!({"type": "string"}),
+                    _ => json!({"type": "string", "name": ANY_JSON}),
                 };
             }
             Kind::Boolean => "boolean",

@@ -129,11 +129,11 @@ impl Shape {
         }
         let mut plain = Object::default();
         for field in self.converts.then(|| members(record).ok())?? {
-            let kind = Column::find(columns, &field.name).map(|index| &columns[index].kind);
+            let column = Column::find(columns, &field.name).map(|index| &columns[index]);
             let converted = match (self.nested.get(&*field.name), self.logical.get(&*field.name)) {
-                (Some(inner), _) => inner.convert(field.value, kind.map_or(&[], Type::members)),
+                (Some(inner), _) => inner.convert(field.value, column.map_or(&[], |it| it.kind.members())),
                 (_, Some(logical)) => {
-                    kind.map_or(*logical, |kind| logical.for_column(kind)).convert(field.value).ok()?
+                    column.map_or(*logical, |column| logical.for_column(column)).convert(field.value).ok()?
                 }
                 _ => None,
             };
@@ -148,9 +148,14 @@ fn innermost(field: &Value) -> &Value {
     std::iter::successors(Some(field), |field| field.get("items")).last().unwrap_or(field)
 }
 
+/// Names a string that stands for values of several types.
+pub const ANY_JSON: &str = "alluvium.AnyJson";
 fn column_of(name: &str, field: &Value, kind: Type, logical: Logical) -> Column {
     let mut column = Column::of_field(name, kind);
     column.notes_mut().former_names = serde_json::from_value(field["aliases"].clone()).unwrap_or_default();
+    if innermost(field)["name"] == ANY_JSON {
+        column.visit(&mut |column| column.notes_mut().is_any_json = true);
+    }
     if innermost(field)["type"] != "string"
         && matches!(logical, Logical::Date | Logical::Timestamp(_) | Logical::Time(_))
     {

@@ -6,7 +6,7 @@ use chrono::{DateTime, SecondsFormat};
 use num_bigint::BigInt;
 
 use crate::json::{integer, items, member, members, quote, string};
-use crate::model::{TimeUnit, Timestamp, Type};
+use crate::model::{Column, TimeUnit, Timestamp, Type};
 use crate::schema::time::{DAY_MICROS, DAYS, MICROS};
 
 /// PostgreSQL's `numeric` has at most 131,072 digits before the point and 16,383 after.
@@ -75,10 +75,11 @@ impl Logical {
         }
     }
 
-    /// A column of numbers keeps a time's number.
-    pub fn for_column(self, kind: &Type) -> Self {
-        match (self, kind) {
-            (_, Type::Array(element)) => self.for_column(&element.kind),
+    /// A column of numbers keeps a time's number, unless the source's own schema once said that it had numbers.
+    pub fn for_column(self, column: &Column) -> Self {
+        match (self, &column.kind) {
+            (_, Type::Array(element)) => self.for_column(element),
+            _ if column.notes.is_typed && !column.notes.is_fixed => self,
             (Self::Date | Self::Timestamp(_) | Self::Time(_), Type::Long | Type::Integer) => Self::Plain,
             _ => self,
         }

@@ -32,12 +32,14 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+pub use self::connect::ANY_JSON;
 pub(super) use self::connect::{Shape, Shapes};
 pub use self::decoder::ChangeDecoder;
 pub use self::destination::Destination;
 pub use self::folded::{Folded, Outcome};
 use self::keys::Action;
 pub use self::logical::Decimals;
+pub use self::mongo::DOCUMENT;
 pub use self::parser::{Parsed, Parser};
 pub(super) use self::rescued::restored;
 use super::rules::Subject;

@@ -11,7 +11,7 @@ use super::debezium::DELETED_FLAG;
 use super::logical::{Decimals, Logical};
 use super::toast;
 use crate::json::{self, Names, Object};
-use crate::model::{Column, Type, fold_name};
+use crate::model::{Column, fold_name};
 
 /// What is known of one table's fields apart from schema blocks.
 pub struct FieldConverters<'a> {
@@ -30,7 +30,7 @@ struct Types<'a> {
     /// Those whose types can be trusted to match the database's.
     declared: Vec<&'a Column>,
     mode: Option<Decimals>,
-    found: HashMap<String, (Option<&'a Type>, Logical)>,
+    found: HashMap<String, (Option<&'a Column>, Logical)>,
 }
 
 #[derive(Clone, Copy)]
@@ -147,31 +147,27 @@ impl<'t> Values<'t> {
 
 impl<'a> Types<'a> {
     fn logical(&mut self, name: &str, shapes: [Option<&Shape>; 2]) -> Logical {
-        let (kind, declared) = self.found.get(name).copied().unwrap_or_else(|| {
+        let (column, declared) = self.found.get(name).copied().unwrap_or_else(|| {
             let folded = fold_name(name);
             let find = |columns: &[&'a Column]| {
                 let is_alike =
                     |it: &&&Column| [&it.name].into_iter().chain(it.notes.aliases()).any(|it| fold_name(it) == folded);
-                columns
-                    .iter()
-                    .find(|it| it.field() == name)
-                    .or_else(|| columns.iter().find(is_alike))
-                    .map(|it| &it.kind)
+                columns.iter().find(|it| it.field() == name).or_else(|| columns.iter().find(is_alike)).copied()
             };
-            let (kind, declared) = (find(&self.columns), find(&self.declared));
+            let (column, declared) = (find(&self.columns), find(&self.declared));
             // A type that is not the user's gives no scale, but still tells an infinite time.
-            let undeclared = match kind.map(|kind| Logical::declared(kind, None)) {
+            let undeclared = match column.map(|column| Logical::declared(&column.kind, None)) {
                 Some(Logical::DeclaredDecimal(..)) => Logical::UnscaledDecimal,
                 other => other.unwrap_or(Logical::Unknown),
             };
-            let found = (kind, declared.map_or(undeclared, |kind| Logical::declared(kind, self.mode)));
+            let found = (column, declared.map_or(undeclared, |column| Logical::declared(&column.kind, self.mode)));
             if self.found.len() < 10_000 {
                 self.found.insert(name.to_owned(), found);
             }
             found
         });
         match shapes.into_iter().flatten().find_map(|shape| shape.logical.get(name)) {
-            Some(logical) => kind.map_or(*logical, |kind| logical.for_column(kind)),
+            Some(logical) => column.map_or(*logical, |column| logical.for_column(column)),
             None => declared,
         }
     }

@@ -16,8 +16,8 @@ use arrow_select::take::take;
 use super::DropList;
 use super::change::restored;
 use super::rows::{Certainty, Extras, Refusal, Rows};
-use crate::json;
-use crate::model::{Column, Partition, arrow_fields};
+use crate::json::{self, Number};
+use crate::model::{Column, Partition, Type, arrow_fields};
 use crate::schema::{RESCUED, SchemaChanges, SchemaSettings, Target, rescued};
 
 pub struct Reshape {
@@ -110,7 +110,10 @@ impl Reshape {
         new: &BTreeSet<usize>,
     ) -> Result<RecordBatch> {
         let (indices, mut spelled, mut values) = (UInt32Array::from(read.to_vec()), Vec::new(), Vec::new());
-        for index in old {
+        // Of two columns that are merged, the one that has the name keeps its value.
+        let (renamed, others) =
+            old.iter().partition::<Vec<_>, _>(|index| self.from[**index].notes.wanted_name.is_some());
+        for index in others.into_iter().chain(renamed) {
             let into = self.sources.iter().position(|sources| sources.contains(index)).map(|into| &self.to[into].kind);
             let column = cast::with_field_names(&self.from[*index], into.or(Some(&self.from[*index].kind)));
             values.push(cast::relabelled(take(rows.column(*index), &indices, None)?, &column)?);
@@ -140,9 +143,17 @@ impl Reshape {
         for (row, now) in after.iter().flatten().enumerate().filter_map(|(row, now)| Some((row, now?))) {
             let then = before.as_ref().filter(|before| before.is_valid(row)).map_or("{}", |before| before.value(row));
             let then: BTreeSet<_> = rescued::paths(then).map(|path| rescued::trail(&self.from, &path)).collect();
-            let trails = rescued::paths(now).map(|path| rescued::trail(&self.from, &path));
-            if let Some(trail) = trails.filter(|trail| !then.contains(trail)).find_map(|trail| self.widened_on(trail)) {
-                bail!(Setback::TooNarrow(trail));
+            for misfit in json::members(now.as_bytes()).unwrap_or_default() {
+                let trail = rescued::trail(&self.from, &misfit.name);
+                // A large integer may have been waiting for a decimal when a fraction asked for a double.
+                let wants_double =
+                    rescued::along(&self.from, &misfit.name).last().map(Column::wanted_kind) == Some(&Type::Double);
+                let is_decimal = wants_double && Number::scan(misfit.value).is_some_and(|it| it.scaled(18).is_some());
+                if let Some(trail) =
+                    Some(trail).filter(|it| is_decimal || !then.contains(it)).and_then(|it| self.widened_on(it))
+                {
+                    bail!(Setback::TooNarrow(trail));
+                }
             }
         }
         Ok(decoded)

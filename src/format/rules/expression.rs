@@ -71,7 +71,10 @@ fn compared(ast: &Ast) -> Vec<[Vec<String>; 2]> {
     match ast {
         Ast::Comparison { lhs, rhs, .. } => Vec::from_iter(path(lhs).zip(path(rhs)).map(Into::into)),
         Ast::Function { name, args, .. } if ["contains", "starts_with", "ends_with"].contains(&name.as_str()) => {
-            Vec::from_iter(args.iter().map(path).collect::<Option<Vec<_>>>().and_then(|paths| paths.try_into().ok()))
+            let [whole, part] = &args[..] else { return Vec::new() };
+            let items =
+                if let Ast::MultiList { elements, .. } = whole { &elements[..] } else { std::slice::from_ref(whole) };
+            items.iter().filter_map(|item| path(item).zip(path(part)).map(Into::into)).collect()
         }
         Ast::And { lhs, rhs, .. } | Ast::Or { lhs, rhs, .. } => [compared(lhs), compared(rhs)].concat(),
         Ast::Not { node, .. } => compared(node),
@@ -113,6 +116,10 @@ impl Expression {
         Ok(Self { path, compiled, fields, compared })
     }
 
+    /// Whether a field's name is in double quotes.
+    pub fn quotes(&self, name: &str) -> bool {
+        self.compiled.as_str().contains(&format!("\"{name}\""))
+    }
     pub fn names(&self, field: &str) -> bool {
         self.fields.iter().any(|path| path.first().is_some_and(|name| name == field))
     }
