@@ -95,3 +95,9 @@ def test_a_snapshots_equal_rows_of_one_millisecond_all_land_once(alluvium, table
     for name in ("first", "replay"):
         alluvium.land(events, table, *CDC, "--name", name, "--flush-messages", 2)
     assert values(table) == ["a", "a", "a", "b"]
+
+
+def test_a_row_is_found_after_its_number_has_widened(alluvium, table):
+    alluvium.land([keyless("c", {"v": 1}, 1), keyless("c", {"v": 2}, 2)], table, *CDC)
+    alluvium.land([keyless("c", {"v": 0.5}, 3), keyless("d", {"v": 1.0}, 4)], table, *CDC)
+    assert values(table) == [0.5, 2]

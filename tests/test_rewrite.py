@@ -10,7 +10,7 @@ from decimal import Decimal
 
 import pyarrow.parquet
 import pytest
-from support.changes import document
+from support.changes import change, document
 from support.program import ROOT, lines, numbered, wait_until
 from support.readers import actions, count, delta, ids, query, rows, types
 from support.watch import PROMPTLY, stop, while_running
@@ -147,3 +147,44 @@ def test_a_field_in_a_maps_values_is_not_said_to_be_dropped(alluvium, table):
         [{"id": 1, "m": {"u": {"a": 1, "card": "S"}}}], table, "--schema", "m map<string,struct<a:long,card:string>>"
     )
     assert "drop the whole map" in alluvium.run("rewrite", table, "--drop", "m.card", code=1).stderr
+
+
+@pytest.mark.parametrize("drop", [[], ["--drop", "p"]])
+def test_a_partition_with_another_expression_is_worked_out_anew(alluvium, table, drop):
+    before = ["--partition-by", "p=day(at)"]
+    alluvium.land(ORDERS[:1], table, *before)
+    alluvium.run("rewrite", table, "--partition-by", "p=month(at)", *drop)
+    alluvium.land(ORDERS[1:], table, *before)
+    assert [row["p"] for row in rows(table)] == [6, 6]
+
+
+def test_a_released_tables_pipeline_goes_on_after_new_partitions(alluvium, tmp_path):
+    table = shutil.copytree(ROOT / "tests/data/format-1/append", tmp_path / "old", copy_function=shutil.copy)
+    alluvium.run("rewrite", table, "--partition-by", "id")
+    assert alluvium.land([{"id": 9, "at": ORDERS[0]["at"]}], table, "--partition-by", "day=date(at)")["rows"] == 1
+
+
+def test_a_field_with_a_dot_in_its_name_is_dropped(alluvium, table):
+    alluvium.land([{"id": 1, "a.b": "x"}], table)
+    alluvium.run("rewrite", table, "--drop", "a.b")
+    assert rows(table) == [{"id": 1}]
+
+
+def test_a_key_with_many_spellings_does_not_become_text(alluvium, table):
+    alluvium.land(ORDERS, table, "--key", "at")
+    assert "many spellings" in alluvium.run("rewrite", table, "--schema", "at string", code=1).stderr
+
+
+def test_a_float_keys_marker_outlives_its_widening(alluvium, table):
+    options = ["--cdc", "debezium", "--envelope", "keyed", "--schema", "id float"]
+    alluvium.land([change("c", {"id": 0.1}, 10), change("c", {"id": 0.2}, 11)], table, *options)
+    alluvium.land([change("d", {"id": 0.2}, 20)], table, *options)
+    alluvium.run("rewrite", table, "--schema", "id double")
+    alluvium.land([change("u", {"id": 0.2}, 15), change("u", {"id": 0.1}, 21)], table, *options)
+    assert ids(table) == [0.1]
+
+
+@pytest.mark.parametrize("options", [["--drop", "_document"], ["--rename", "_document=doc"], ["--rename", "_id=id"]])
+def test_what_a_mongodb_mirror_needs_is_left_alone(alluvium, table, options):
+    alluvium.land([document("c", 1, after={"_id": 1, "a": 1})], table, "--cdc", "debezium", "--envelope", "keyed")
+    assert "its own columns" in alluvium.run("rewrite", table, *options, code=1).stderr

@@ -38,7 +38,7 @@ def holds(folder, text):
 def test_a_slip_stops_before_anything_is_acknowledged(alluvium, table, queue, options, words):
     queue.send([SALE] * 3)
     assert words in alluvium.ingest(queue, table, "--drain", *options, code=1)["log"]
-    assert queue.size() == 3 and not exists(table)
+    assert queue.sizes() == (3, 0) and not exists(table)
 
 
 def test_a_name_is_doubted_only_until_it_is_remembered(alluvium, table):
@@ -227,3 +227,9 @@ def test_a_dry_run_shows_the_type_that_a_column_would_get(alluvium, table):
     alluvium.land([{"id": 1, "v": 1}], table)
     said = alluvium.run("ingest", "-", table, "--dry-run", stdin=lines([{"id": 2, "v": 1.5}])).stdout
     assert "change v from long to double" in said and "id long, v double\n" in said and " 1.5" in said
+
+
+def test_a_redrive_says_when_the_table_remembers_nothing(alluvium, tmp_path):
+    table = shutil.copytree(ROOT / "tests/data/format-1/letters", tmp_path / "old", copy_function=shutil.copy)
+    assert "with the pipeline's options" in alluvium.run("status", table).stdout
+    assert "remembers no options" in alluvium.run("redrive", table, "--dry-run").stderr

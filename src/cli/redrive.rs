@@ -120,6 +120,15 @@ pub async fn run(mut arguments: args::Redrive) -> Result<()> {
     let letters = elsewhere.as_ref().map_or(tables.dead_letters().name().to_owned(), ToString::to_string);
     let recipes = tables.root().definition().map(|root| root.recipes.clone()).unwrap_or_default();
     let (own, stop, table) = (&arguments.pipeline, stop_on_signal()?, printable(tables.place().name()));
+    if tables.root().definition().is_some_and(|root| root.predates_recipes())
+        && !arguments.discard
+        && arguments.in_file.is_none()
+    {
+        tracing::warn!(
+            "{table} remembers no options until its pipeline next commits, so only those given here apply; a --transform \
+         that masks a field must be among them"
+        );
+    }
     drop(tables);
     let mut outcome = Ok(());
     for pass in passes(&recipes, &own.name, &own.written.0, arguments.in_file.as_deref()) {

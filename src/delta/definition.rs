@@ -1,7 +1,7 @@
 //! What a table is, apart from its files: protocol, columns, partitioning and properties.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use arrow_schema::Field;
 
 use super::log::actions::{FileFormat, Metadata};
 use super::log::{Protocol, notes, schema};
-use crate::model::{Column, Derivation, Keying, Partition, Recipe, Type};
+use crate::model::{Column, Derivation, Keying, Partition, Recipe, Type, fold_name};
 use crate::runtime::World;
 
 /// The version of everything that Alluvium stores beyond plain Delta. See docs/format.md.
@@ -21,6 +21,7 @@ pub const DAMAGED_OR_LATER: &str = "is damaged and must be restored, or needs a 
 const FORMAT_PROPERTY: &str = "alluvium.formatVersion";
 const ADOPTED_PROPERTY: &str = "alluvium.adopted";
 const DERIVED_PROPERTY: &str = "alluvium.derivedPartitions";
+const FORMER_PROPERTY: &str = "alluvium.formerPartitions";
 const KEYING_PROPERTY: &str = "alluvium.keying";
 const NOTES_PROPERTY: &str = "alluvium.columns";
 const RECIPES_PROPERTY: &str = "alluvium.pipelines";
@@ -96,6 +97,11 @@ impl Definition {
         };
         let derived: BTreeMap<_, _> =
             partitions.iter().filter_map(|partition| Some((name(partition), partition.derivation.as_ref()?))).collect();
+        if !self.partitions.is_empty() && self.partitions != partitions {
+            let mut former: BTreeSet<Vec<String>> = parsed(&self.metadata, FORMER_PROPERTY)?;
+            former.insert(self.partitions.iter().map(|partition| fold_name(&partition.column)).collect());
+            self.set(FORMER_PROPERTY, serde_json::to_string(&former)?);
+        }
         self.metadata.configuration.remove(DERIVED_PROPERTY);
         if !derived.is_empty() {
             self.set(DERIVED_PROPERTY, serde_json::to_string(&derived)?);
@@ -104,6 +110,11 @@ impl Definition {
         self.redefined(columns, world)
     }
 
+    /// Whether it had these partition columns before a rewrite.
+    pub fn was_partitioned_by(&self, partitions: &[Partition]) -> Result<bool> {
+        let former: BTreeSet<Vec<String>> = parsed(&self.metadata, FORMER_PROPERTY)?;
+        Ok(former.contains(&Vec::from_iter(partitions.iter().map(|partition| fold_name(&partition.column)))))
+    }
     /// This table once it has grown to `columns`.
     pub fn with_columns(&self, columns: &[Column], world: &World) -> Result<Self> {
         if columns == self.columns { Ok(self.clone()) } else { self.redefined(columns, world) }
@@ -212,6 +223,10 @@ impl Definition {
         is_ours(&self.metadata)
     }
 
+    /// Whether it was written before tables remembered their pipelines' options.
+    pub fn predates_recipes(&self) -> bool {
+        self.is_in_format_1() || (self.is_ours() && !self.is_blank() && self.recipes.is_empty())
+    }
     pub fn is_in_format_1(&self) -> bool {
         self.metadata.property(FORMAT_PROPERTY) == Some("1")
     }

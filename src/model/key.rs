@@ -123,7 +123,9 @@ fn former_types(column: &Column) -> &[Type] {
 fn first_speller(values: &ArrayRef, former_types: &[Type]) -> Result<Speller> {
     let Some((last, earlier)) = former_types.split_last() else { return speller(values) };
     let former = arrow_cast::cast(values, &last.arrow_type(&Column::arrow_field))?;
-    let (again, own) = (speller(&arrow_cast::cast(&former, values.data_type())?)?, speller(values)?);
+    // A float is widened by its digits, as its source sends it.
+    let widened = if *last == Type::Float { arrow_cast::cast(&former, &DataType::Utf8)? } else { former.clone() };
+    let (again, own) = (speller(&arrow_cast::cast(&widened, values.data_type())?)?, speller(values)?);
     let first = first_speller(&former, earlier)?;
     Ok(Box::new(move |row, out| {
         let start = out.len();

@@ -118,18 +118,12 @@ impl TableWriter {
             for (partition, wanted) in partitions.iter_mut().zip(wanted) {
                 partition.derivation = partition.derivation.take().or_else(|| wanted.derivation.clone());
             }
-        } else if !wanted.is_empty() && self.role == Role::Only && !self.is_repartitioned() {
+        } else if !wanted.is_empty() && self.role == Role::Only && !definition.was_partitioned_by(wanted)? {
             let names: Vec<_> = partitions.iter().map(|partition| partition.column.as_str()).collect();
             bail!(
                 "its partition columns are {names:?}, and --partition-by says otherwise; leave the option out, or change them with `alluvium rewrite --partition-by`"
             );
         }
         Ok(partitions)
-    }
-
-    /// The table was once right for this `--partition-by`, so a rewrite has changed it since.
-    fn is_repartitioned(&self) -> bool {
-        let own = self.options.recipe.values("partition-by");
-        !own.is_empty() && self.known_recipe().is_some_and(|known| known.values("partition-by") == own)
     }
 }

@@ -144,11 +144,9 @@ impl TableWriter {
         definition.clone().with_recipe(&self.options.name, self.recipe()).map(Arc::new)
     }
 
-    /// Whether it was written before tables remembered options, so that those it is opened with have been in use.
+    /// The options that such a table is opened with have been in use.
     pub(super) fn predates_recipes(&self) -> bool {
-        self.table.definition().is_some_and(|table| {
-            table.is_in_format_1() || (table.is_ours() && !table.is_blank() && table.recipes.is_empty())
-        })
+        self.table.definition().is_some_and(|table| table.predates_recipes())
     }
 }
 

@@ -49,10 +49,12 @@ impl SourceOptions {
         let queue = AwsQueue::connect(address, &session.aws().await.sdk, role, meter.clone(), &world).await?;
         let mut settings = self.sqs(config, config.flush.interval);
         settings.is_fifo = address.is_fifo();
+        // A run that drains is followed by another that must find them. A worker that restarts would only use up their receives.
+        settings.gives_back = self.drain;
         if self.is_sampling {
             // Each receive counts as a delivery, so no more are taken than are shown.
             let messages = config.flush.messages.unwrap_or(usize::MAX).min(SAMPLED_MESSAGES);
-            (settings.ending, settings.gives_back) = (Ending::Invocation { messages }, true);
+            settings.ending = Ending::Invocation { messages };
         }
         Ok(Sqs::new(Arc::new(queue), &address.to_string(), settings, world, meter))
     }

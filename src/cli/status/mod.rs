@@ -66,6 +66,8 @@ struct Status {
     advice: Vec<String>,
     #[serde(skip)]
     can_be_packed: bool,
+    #[serde(skip)]
+    predates_recipes: bool,
 }
 
 #[derive(Default, Serialize)]
@@ -125,6 +127,7 @@ pub async fn run(arguments: Arguments) -> Result<()> {
         notices: notices(table.existing()?, table.name()),
         upkeep: Chore::ALL.map(timing).into(),
         advice: Vec::new(),
+        predates_recipes: table.existing()?.predates_recipes(),
         can_be_packed: table.needs_optimizing(packing).await?,
     };
     status.advice = text::advice(&status, now);

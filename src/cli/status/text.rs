@@ -23,6 +23,7 @@ pub fn advice(status: &Status, now: Timestamp) -> Vec<String> {
     let (statistics, command) = (&status.statistics, |name| command_line(name, &status.table));
     let can_be_packed = status.can_be_packed;
     let small: u64 = statistics.file_sizes.iter().filter(|class| class.from_mib < 32).map(|class| class.files).sum();
+    let options = if status.predates_recipes { ", with the pipeline's options for decoding" } else { "" };
     let mut advice = Vec::new();
     let mut add = |holds: bool, words: String| advice.extend(holds.then_some(words));
     add(
@@ -45,7 +46,7 @@ pub fn advice(status: &Status, now: Timestamp) -> Vec<String> {
         statistics.log_bytes > statistics.data_bytes && statistics.log_files >= 100,
         "the log is larger than the data: commit less often, with a longer --flush-interval or batch window".to_owned(),
     );
-    add(status.dead_letters > 0, format!("fix the dead letters' causes, then: {}", command("redrive")));
+    add(status.dead_letters > 0, format!("fix the dead letters' causes, then{options}: {}", command("redrive")));
     add(
         !status.rescued.rescued_by_column.is_empty(),
         format!(

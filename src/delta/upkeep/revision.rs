@@ -8,7 +8,7 @@ use super::copy::Conversion;
 use crate::delta::Definition;
 use crate::format::{DOCUMENT, DropList, Reshape};
 use crate::model::{
-    Column, DateOrder, Keying, Partition, RANK_COLUMNS, Style, TimeUnit, Type, fold_name, is_near_miss,
+    Column, DateOrder, Keying, Partition, RANK_COLUMNS, ROW_HASH, Style, TimeUnit, Type, fold_name, is_near_miss,
 };
 use crate::runtime::World;
 use crate::schema::{RESCUED, Rename, declare, declare_partitions, granted, join};
@@ -87,7 +87,12 @@ impl Revision {
         for path in &self.drops {
             let (parent, name) =
                 path.rsplit_once('.').map_or((Vec::new(), &**path), |(parent, name)| (split(parent), name));
-            let is_in_values = |(name, _): &(String, _)| fold_name(name) == fold_name(path);
+            // A field's own name may have a dot.
+            if !parent.is_empty() && remove(&mut columns, &[], path) {
+                remove(&mut columns, &parent, name);
+                continue;
+            }
+            let is_in_values = |(name, _): &(String, _)| name.eq_ignore_ascii_case(path);
             ensure!(
                 Column::at(&columns, &split(path)).is_some() || !Column::paths(&columns).iter().any(is_in_values),
                 "{path:?} is a field of each value in a map, where --drop cannot reach it; drop the whole map"
@@ -98,6 +103,14 @@ impl Revision {
             let is_rescued = near(&columns, path).is_none() && Column::find(&columns, RESCUED).is_some();
             ensure!(remove(&mut columns, &parent, name) || is_inside || is_rescued, unknown(&columns, "--drop", path));
         }
+        // A derived column that is to have another expression is worked out anew.
+        let is_redefined = |old: &&Partition| {
+            let mut same =
+                self.partitions.iter().flatten().filter(|new| fold_name(&new.column) == fold_name(&old.column));
+            old.derivation.is_some() && same.any(|new| new.derivation.is_some() && new.derivation != old.derivation)
+        };
+        let redefined = Vec::from_iter(from.partitions.iter().filter(is_redefined).map(|old| old.column.clone()));
+        columns.retain(|column| !redefined.contains(&column.name));
         let follow = |path: &[String]| {
             let name = |length: usize| Some(Column::at(&columns, &path[..length])?.name.clone());
             (1..=path.len()).map(name).collect::<Option<Vec<_>>>().ok_or_else(|| path.join("."))
@@ -114,8 +127,7 @@ impl Revision {
             let stored = Column::at(&columns, std::slice::from_ref(&partition.column));
             if let Some((column, derivation)) = stored.zip(partition.derivation.as_ref()) {
                 ensure!(
-                    column.kind == derivation.part.column_type()
-                        || from.partitions.iter().any(|it| it.column == column.name),
+                    column.kind == derivation.part.column_type() || self.partitions.is_none(),
                     "the table has its own {:?}, which is {}; give the partition another name",
                     column.name,
                     column.kind
@@ -146,6 +158,10 @@ impl Revision {
             format!("drop {path}{}", aliases.unwrap_or_default())
         }));
         let is_whole = !changes.is_empty();
+        let has_other_fields = !self.drops.is_empty() || noted.iter().any(|column| column.notes.wanted_name.is_some());
+        changes.extend((has_other_fields && from.keying.is_keyless()).then(|| {
+            format!("leave {ROW_HASH} as a hash of the old fields, until a snapshot with --snapshots replace")
+        }));
         let rescue_column = Column::find(&columns, RESCUED);
         match rescue_column.map(|index| (index, columns[index].notes.is_temporary)) {
             Some((index, true)) if is_whole && !keeps_rescued && columns.len() > partitions.len() + 1 => {
@@ -169,7 +185,9 @@ impl Revision {
         let moves_partitions = spelled(&to) != spelled(from) || to.partitions != from.partitions;
         let checked = if moves_partitions { to.partitions.clone() } else { Vec::new() };
         let in_documents = self.drops.iter().filter(|_| from.keying.style == Some(Style::Documents));
-        let drops = Vec::from_iter(in_documents.map(|path| format!("{DOCUMENT}.{path}")).chain(self.drops.clone()));
+        let drops = Vec::from_iter(
+            in_documents.map(|path| format!("{DOCUMENT}.{path}")).chain(self.drops.clone()).chain(redefined),
+        );
         let reshape = Arc::new(Reshape::new(noted, to.columns.clone(), checked, DropList::new(&drops)));
         Ok(Plan { conversion: Conversion { reshape, to: Arc::new(to), moves_partitions }, is_whole, changes })
     }
@@ -244,11 +262,15 @@ fn check(from: &Definition, noted: &[Column], columns: &[Column], partitions: &[
     }
     for old in noted {
         let (name, is_keyed) = (&old.name, !from.keying.key.is_empty());
-        let is_rank = |name: &str| is_keyed && RANK_COLUMNS.contains(&fold_name(name).as_str());
-        let is_ours = |name: &str| is_rank(name) || fold_name(name) == RESCUED;
+        let is_needed = |name: &str| match fold_name(name).as_str() {
+            ROW_HASH => from.keying.is_keyless(),
+            DOCUMENT | "_id" => from.keying.style == Some(Style::Documents),
+            name => is_keyed && RANK_COLUMNS.contains(&name),
+        };
+        let is_ours = |name: &str| is_needed(name) || fold_name(name) == RESCUED;
         let is_changed = old.notes.wanted_type.is_some() || old.notes.wanted_name.is_some();
         let is_taken = old.notes.wanted_name.as_deref().is_some_and(is_ours);
-        let is_dropped = is_rank(name) && Column::find(columns, name).is_none();
+        let is_dropped = is_needed(name) && Column::find(columns, name).is_none();
         ensure!(
             !(is_taken || is_dropped || (is_ours(name) && is_changed)),
             "Alluvium needs its own columns as they are, so {name:?} cannot be changed like that"
@@ -257,6 +279,12 @@ fn check(from: &Definition, noted: &[Column], columns: &[Column], partitions: &[
         if let Some(key) = old.notes.wanted_name.as_ref().and_then(key).filter(|key| *key != name) {
             bail!("{key:?} is in the key, so {name:?} cannot be merged into it; choose another name");
         }
+        ensure!(
+            key(name).is_none() || old.notes.wanted_type != Some(Type::String) || old.kind.integer_digits().is_some(),
+            "{name:?} is in the key, and a {} has many spellings as text, so later changes might miss their rows; load the source \
+     into a new table",
+            old.kind
+        );
         let narrowed = old.notes.wanted_type.as_ref().filter(|new| old.notes.is_fixed && join(&old.kind, new) != **new);
         if let Some(new) = narrowed.filter(|_| from.keying.key.contains(name)) {
             bail!("{name:?} is in the key, and two of its values might be one as {new}; a key can only be widened");

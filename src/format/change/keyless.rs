@@ -27,9 +27,10 @@ pub fn action(change: &ChangeEvent, row: &Values, drop: &DropList, key: &mut Obj
     let (mut plain, mut hashed) = (Object::default(), Object::default());
     for value in row.members.iter().filter(|value| !value.is_named(ROW_HASH)) {
         plain.push(value.quoted, &value.json);
-        // A decimal keeps its hash when its scale grows.
+        // A number keeps its hash when its type widens. A decimal has been put in quotes, and text has come in them.
+        let is_number = matches!(value.json, Cow::Owned(_)) || !value.json.starts_with(b"\"");
         let digits = match &value.json {
-            Cow::Owned(json) if json.contains(&b'.') && json.iter().all(|byte| b"\"-.0123456789".contains(byte)) => {
+            json if is_number && json.contains(&b'.') && json.iter().all(|byte| b"\"-.0123456789".contains(byte)) => {
                 Some(quote(String::from_utf8_lossy(json).trim_matches('"').trim_end_matches('0').trim_end_matches('.')))
             }
             _ => None,
