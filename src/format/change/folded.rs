@@ -9,8 +9,9 @@ use arrow_schema::Schema;
 
 use super::decoder::ReadEvents;
 use super::destination::is_rank_column;
+use super::hints::Signs;
 use super::toast::TOASTABLE_BYTES;
-use super::{Action, ChangeDecoder, ChangeEvent};
+use super::{Action, ChangeDecoder};
 use crate::format::{Remark, Snapshots};
 use crate::merge::{ChangeBatch, DeletedRow, Effects, Fold, Known, Lookup, Op, Row, TypedRow, gather};
 use crate::model::{
@@ -109,7 +110,20 @@ impl ReadEvents {
         let encoded = rows.iter().filter(|(_, row, _)| matches!(row, Row::Encoded(_))).map(|(.., rank)| rank);
         let mut columns = self.layout(rows.iter().any(|(.., rank)| rank.position.is_some()))?;
         self.note_gone_columns(&mut columns);
-        let keying = self.hinted(batch, &effects.timeline, &columns);
+        // The events are too large to be passed over more than once.
+        let (mut signs, mut applied, mut filtered) = (Signs::default(), 0, 0);
+        for (index, (event, action)) in self.events.iter().zip(self.actions.iter()).enumerate() {
+            signs.see(index, event, action);
+            match action {
+                Action::Unwanted => filtered += 1,
+                Action::Skip => {}
+                _ => applied += usize::from(!event.is_implied && !refused.contains_key(&index)),
+            }
+        }
+        if batch.is_filtered {
+            filtered += batch.changes.iter().filter(|change| matches!(change.op, Op::Put(None))).count();
+        }
+        let keying = self.hinted(&signs, batch, &effects.timeline, &columns);
         let is_about = |hint: &Hint, rank: &Rank| hint.rows().is_some_and(|rows| rows.contain(*rank));
         let replaces = self.table.options.snapshots == Snapshots::Replace;
         let stale = keying.hints.iter().find(|hint| replaces && matches!(hint, Hint::StaleRows { .. }));
@@ -127,9 +141,7 @@ impl ReadEvents {
         };
         let rows = gather(&rows)?.into_iter().map(with_ranks).collect::<Result<_, _>>()?;
         self.encode_deleted(&mut effects);
-        let is_applied = |(index, (event, action)): &(usize, (&ChangeEvent, &Action))| {
-            !matches!(action, Action::Skip | Action::Unwanted) && !event.is_implied && !refused.contains_key(index)
-        };
+
         let restarts = effects.timeline.ended.iter().skip(epochs);
         let restarts = restarts.filter_map(|(head, _)| head.logged.time).map(|time| {
             format!(
@@ -147,11 +159,9 @@ impl ReadEvents {
             partitions: self.target.partitions.clone(),
             keying,
             uncured,
-            has_snapshot: batch.changes.iter().any(|change| change.rank.is_snapshot),
-            filtered: (self.actions.iter().zip(&batch.changes))
-                .filter(|(action, change)| matches!((action, &change.op), (Action::Unwanted, _) | (_, Op::Put(None))))
-                .count(),
-            applied: self.events.iter().zip(self.actions.iter()).enumerate().filter(is_applied).count(),
+            has_snapshot: signs.has_snapshot,
+            filtered,
+            applied,
             outdated,
             good_messages: refused.keys().next().map(|index| self.events[*index].messages_before as usize),
             letters: refused.into_iter().map(letter).collect(),

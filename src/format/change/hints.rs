@@ -1,15 +1,41 @@
 //! What change events only hint at: that the database has changed rows or columns, and sent no event for those.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use super::decoder::ReadEvents;
 use super::destination::is_rank_column;
-use super::{Action, Body, ChangeEvent};
+use super::{Action, Body, ChangeEvent, Shape};
 use crate::json::members;
 use crate::merge::ChangeBatch;
 use crate::model::{Column, Hint, Keying, OlderRows, ROW_HASH, Style, Timeline};
 use crate::schema::{DS, RESCUED, SOURCE};
 
+/// What one pass over a table's events finds.
+#[derive(Default)]
+pub(super) struct Signs {
+    /// The events that drop the table, end a snapshot or bring another schema block.
+    notable: Vec<usize>,
+    shape: Option<*const Shape>,
+    has_streamed: bool,
+    pub has_snapshot: bool,
+}
+
+impl Signs {
+    #[inline]
+    pub fn see(&mut self, index: usize, event: &ChangeEvent, action: &Action) {
+        self.has_snapshot |= event.rank.is_snapshot;
+        if matches!(event.body, Body::Dropped) {
+            self.notable.push(index);
+        } else if event.is_event() && !event.is_redriven && !matches!(action, Action::Refuse(_)) {
+            let shape = event.shape.as_ref().map(Arc::as_ptr);
+            self.has_streamed |= !event.rank.is_snapshot;
+            if std::mem::replace(&mut self.shape, shape) != shape || event.ends_snapshot {
+                self.notable.push(index);
+            }
+        }
+    }
+}
 impl ReadEvents {
     /// The events that are the table's own, each with its index.
     fn accepted(&self) -> impl DoubleEndedIterator<Item = (usize, &ChangeEvent, &Action)> {
@@ -18,12 +44,13 @@ impl ReadEvents {
     }
 
     /// The table's keying with the hints that these events give.
-    pub(super) fn hinted(&self, batch: &ChangeBatch, timeline: &Timeline, columns: &[Column]) -> Keying {
+    pub(super) fn hinted(&self, signs: &Signs, batch: &ChangeBatch, timeline: &Timeline, columns: &[Column]) -> Keying {
         let (mut keying, mut shapes, mut filled) = (self.table.keying.clone(), Vec::new(), BTreeSet::new());
         if keying.key.is_empty() || matches!(keying.style, None | Some(Style::Rows)) {
             return keying;
         }
-        for ((event, action), change) in self.events.iter().zip(self.actions.iter()).zip(&batch.changes) {
+        keying.streamed |= signs.has_streamed;
+        for (event, change) in signs.notable.iter().map(|index| (&self.events[*index], &batch.changes[*index])) {
             let rows = OlderRows { arrival: change.rank.arrival, position: None };
             let mut replace = |hint: Hint| {
                 keying.hints.retain(|known| std::mem::discriminant(known) != std::mem::discriminant(&hint));
@@ -32,19 +59,17 @@ impl ReadEvents {
             if matches!(event.body, Body::Dropped) && event.route.full_name() == self.table.keying.source {
                 replace(Hint::DroppedTable { rows });
             }
-            if !event.is_event() || event.is_redriven || matches!(action, Action::Refuse(_)) {
-                continue;
-            }
+
             if let Some(position) = change.rank.position.filter(|_| event.ends_snapshot && !self.table.keying.merged) {
                 let position = Some((timeline.of_change(change.rank, change.logged).epoch, position));
                 replace(Hint::StaleRows { rows: OlderRows { position, ..rows } });
             }
-            keying.streamed |= !change.rank.is_snapshot;
-            let Some(shape) = event.shape.as_ref().filter(|it| !shapes.contains(&std::sync::Arc::as_ptr(it))) else {
+
+            let Some(shape) = event.shape.as_ref().filter(|it| !shapes.contains(&Arc::as_ptr(it))) else {
                 continue;
             };
             let is_first = self.table.columns.is_empty() && shapes.is_empty();
-            shapes.push(std::sync::Arc::as_ptr(shape));
+            shapes.push(Arc::as_ptr(shape));
             for column in shape.columns.iter().filter_map(|sent| Some((sent, Column::find(columns, sent.field())?))) {
                 let (sent, column) = (column.0, &columns[column.1]);
                 let is_successor = columns.iter().any(|old| old.notes.successor.as_ref() == Some(&column.name));
