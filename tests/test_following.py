@@ -1,6 +1,5 @@
 """Columns that follow their source: wider numbers, keys and partitions, maps, units of time, and letter case."""
 
-import json
 import random
 import signal
 import time
@@ -11,18 +10,14 @@ import pytest
 from deltalake import write_deltalake
 from pyarrow import table as arrow_table
 from support.avro import container, record
+from support.captures import MIRROR
 from support.changes import change, typed
 from support.function import LANDED
 from support.program import lines, numbered
 from support.readers import actions, count, exists, letters, query, rows, types
 from support.watch import PROMPTLY, stop, while_running
 
-CDC = ("--cdc", "debezium", "--envelope", "keyed")
 JUNE = datetime(2024, 6, 15, 12, tzinfo=UTC)
-
-
-def status(alluvium, table):
-    return json.loads(alluvium.run("status", table, "--json").stdout)
 
 
 def land_each(alluvium, table, values, *options):
@@ -50,7 +45,7 @@ def test_numbers_widen_at_any_depth_and_lose_nothing(alluvium, table, values, ki
 def test_stray_text_among_numbers_is_rescued_and_counted_by_column(alluvium, table, text):
     assert land_each(alluvium, table, [1, 0.5, text])["rescued"] == 1
     assert [(row["v"], row["_rescued_data"]) for row in rows(table)][1:] == [(0.5, None), (None, f'{{"v":"{text}"}}')]
-    assert status(alluvium, table)["rescued_by_column"] == {"v": 1}
+    assert alluvium.status(table)["rescued_by_column"] == {"v": 1}
 
 
 @pytest.mark.parametrize("options", [("--schema-changes", "add"), ("--schema", "v long")])
@@ -92,7 +87,7 @@ def test_a_key_changes_its_type_and_keeps_its_index_and_markers(alluvium, table,
         id = str(id) if kind == "string" else id
         return typed(change(op, {"id": id, "v": v}, lsn), id={"type": kind}, v={"type": "string"})
 
-    options = (*CDC, "--deletion-vectors", vectors)
+    options = (*MIRROR, "--deletion-vectors", vectors)
     alluvium.land([event("c", id, 10 + id, "int32", "old") for id in (1, 2, 3)], table, *options)
     alluvium.land([event("d", 2, 20, "int32")], table, *options)
     late = [event("c", key, 30, wide), event("u", 1, 31, wide), event("u", 2, 15, wide)]
@@ -114,7 +109,7 @@ def test_the_function_rewrites_on_its_schedule_and_never_waits(alluvium, functio
         queue.send(bodies)
         assert instance.invoke(queue.trigger(len(bodies))) == LANDED
     assert (types(table)["v"], len(letters(table))) == ("long", 1)
-    assert {notice["kind"] for notice in status(alluvium, table)["notices"]} == {"rewrite"}
+    assert {notice["kind"] for notice in alluvium.status(table)["notices"]} == {"rewrite"}
     assert instance.invoke({"source": "aws.events", "detail-type": "Scheduled Event"}) == LANDED
     alluvium.run("redrive", table)
     assert [(row["id"], row["v"]) for row in rows(table)] == [(1, 1), (2, 0.5), (2.5, 2)]
@@ -217,7 +212,7 @@ def test_a_large_integer_that_waits_is_not_left_behind_by_a_later_fraction(alluv
 def test_a_databases_integer_that_becomes_a_date_is_text(alluvium, table, flush):
     kinds = [{"type": "int32"}, {"type": "int32", "name": "io.debezium.time.Date"}]
     events = [typed(change("c", {"id": id, "v": v}, id + 1), v=kinds[id]) for id, v in enumerate([5, 19000])]
-    alluvium.land(events, table, *CDC, "--flush-messages", flush)
+    alluvium.land(events, table, *MIRROR, "--flush-messages", flush)
     assert [row["v"] for row in rows(table)] == ["5", "2022-01-08"]
 
 

@@ -3,14 +3,13 @@
 import json
 import re
 
+from support.captures import MIRROR
 from support.changes import change, line, typed, with_before
 from support.program import lines
 from support.readers import count, letters, rows
 from support.watch import PROMPTLY, get, stop, while_running
 
 from harness.servers import free_port
-
-CDC = ("--cdc", "debezium", "--envelope", "keyed")
 
 
 def keyless(op, row, lsn, before=None, **source):
@@ -29,15 +28,17 @@ def test_inserts_append_a_before_removes_one_equal_row_and_a_replay_is_skipped(a
     events = [keyless("c", {"v": v}, 10 + lsn) for lsn, v in enumerate("aaab")]
     events += [keyless("d", {"v": "a"}, 20), keyless("u", {"v": "c"}, 21, before={"v": "a"})]
     for number in range(1, len(events) + 1):
-        alluvium.land(events[:number], table, *CDC, "--name", f"replay{number}")
+        alluvium.land(events[:number], table, *MIRROR, "--name", f"replay{number}")
     assert values(table) == ["a", "b", "c"] and letters(table) == []
     alluvium.run("optimize", table)
-    assert alluvium.land(events, table, *CDC)["outdated"] == len(events)
+    assert alluvium.land(events, table, *MIRROR)["outdated"] == len(events)
     assert values(table) == ["a", "b", "c"]
 
 
 def test_a_change_that_cannot_find_its_row_is_kept_with_the_cure(alluvium, table):
-    alluvium.land([keyless("c", {"v": "a"}, 1), keyless("u", {"v": "b"}, 2), keyless("d", {"v": "z"}, 3)], table, *CDC)
+    alluvium.land(
+        [keyless("c", {"v": "a"}, 1), keyless("u", {"v": "b"}, 2), keyless("d", {"v": "z"}, 3)], table, *MIRROR
+    )
     assert values(table) == ["a"]
     assert ["REPLICA IDENTITY FULL" in letter["error"] for letter in letters(table)] == [True, True]
 
@@ -53,12 +54,12 @@ def snapshot(ids, lsn, **fields):
 
 
 def notices(alluvium, table):
-    return [notice["kind"] for notice in json.loads(alluvium.run("status", table, "--json").stdout)["notices"]]
+    return [notice["kind"] for notice in alluvium.status(table)["notices"]]
 
 
 def test_the_metric_counts_a_notice_until_it_is_cured(alluvium, table):
     port = free_port()
-    worker = alluvium.start("ingest", "-", table, *CDC, *PROMPTLY, "--metrics", f"127.0.0.1:{port}")
+    worker = alluvium.start("ingest", "-", table, *MIRROR, *PROMPTLY, "--metrics", f"127.0.0.1:{port}")
 
     def send(events, stale):
         worker.stdin.write(lines(events))
@@ -72,7 +73,7 @@ def test_the_metric_counts_a_notice_until_it_is_cured(alluvium, table):
 
 
 def test_a_snapshot_that_replaces_spares_later_changes_and_spans_runs(alluvium, table):
-    options = (*CDC, "--snapshots", "replace")
+    options = (*MIRROR, "--snapshots", "replace")
     alluvium.land(snapshot([1, 2, 3, 4], 10), table, *options)
     again = snapshot([1, 3], 20)
     alluvium.land([again[0], change("c", {"id": 9}, 21)], table, *options)
@@ -83,21 +84,21 @@ def test_a_snapshot_that_replaces_spares_later_changes_and_spans_runs(alluvium, 
 
 def test_an_added_default_is_cured_by_a_snapshot(alluvium, table):
     id, tier = {"type": "int32"}, {"type": "int32", "optional": False, "default": 22}
-    alluvium.land([typed(change("c", {"id": 1}, 1), id=id)], table, *CDC)
-    alluvium.land([typed(change("c", {"id": 2, "tier": 22}, 2), id=id, tier=tier)], table, *CDC)
+    alluvium.land([typed(change("c", {"id": 1}, 1), id=id)], table, *MIRROR)
+    alluvium.land([typed(change("c", {"id": 2, "tier": 22}, 2), id=id, tier=tier)], table, *MIRROR)
     assert notices(alluvium, table) == ["added-default"]
-    alluvium.land([typed(event, id=id, tier=tier) for event in snapshot([1, 2], 5, tier=22)], table, *CDC)
+    alluvium.land([typed(event, id=id, tier=tier) for event in snapshot([1, 2], 5, tier=22)], table, *MIRROR)
     assert notices(alluvium, table) == []
 
 
 def test_a_snapshots_equal_rows_of_one_millisecond_all_land_once(alluvium, table):
     events = [keyless("r", {"v": v}, 7, snapshot="last" if v == "b" else "true") for v in "aaab"]
     for name in ("first", "replay"):
-        alluvium.land(events, table, *CDC, "--name", name, "--flush-messages", 2)
+        alluvium.land(events, table, *MIRROR, "--name", name, "--flush-messages", 2)
     assert values(table) == ["a", "a", "a", "b"]
 
 
 def test_a_row_is_found_after_its_number_has_widened(alluvium, table):
-    alluvium.land([keyless("c", {"v": 1}, 1), keyless("c", {"v": 2}, 2)], table, *CDC)
-    alluvium.land([keyless("c", {"v": 0.5}, 3), keyless("d", {"v": 1.0}, 4)], table, *CDC)
+    alluvium.land([keyless("c", {"v": 1}, 1), keyless("c", {"v": 2}, 2)], table, *MIRROR)
+    alluvium.land([keyless("c", {"v": 0.5}, 3), keyless("d", {"v": 1.0}, 4)], table, *MIRROR)
     assert values(table) == [0.5, 2]

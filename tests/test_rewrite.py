@@ -10,6 +10,7 @@ from decimal import Decimal
 
 import pyarrow.parquet
 import pytest
+from support.captures import MIRROR
 from support.changes import change, document
 from support.program import ROOT, lines, numbered, wait_until
 from support.readers import actions, count, delta, ids, query, rows, types
@@ -123,7 +124,7 @@ def test_a_terminal_gets_a_progress_bar(alluvium, s3, remote):
     options = {"stderr": theirs, "stdout": subprocess.DEVNULL, "env": {"TERM": "xterm"}}
     process = alluvium.start("rewrite", remote, "--drop", "card", **options)
     assert process.wait() == 0 and b"rewriting" in os.read(ours, 10_000)
-    assert json.loads(alluvium.run("status", remote, "--json").stdout)["rescued_by_column"] == {}
+    assert alluvium.status(remote)["rescued_by_column"] == {}
 
 
 def test_columns_that_come_to_have_one_name_are_merged(alluvium, table):
@@ -137,7 +138,7 @@ def test_columns_that_come_to_have_one_name_are_merged(alluvium, table):
 
 def test_a_field_is_dropped_from_mongodbs_whole_document_too(alluvium, table):
     event = document("c", 1, after={"_id": 1, "card": "4111", "a": 1})
-    alluvium.land([event], table, "--cdc", "debezium", "--envelope", "keyed")
+    alluvium.land([event], table, *MIRROR)
     alluvium.run("rewrite", table, "--drop", "card")
     assert "4111" not in str(rows(table)) and json.loads(rows(table)[0]["_document"]).keys() == {"_id", "a"}
 
@@ -176,7 +177,7 @@ def test_a_key_with_many_spellings_does_not_become_text(alluvium, table):
 
 
 def test_a_float_keys_marker_outlives_its_widening(alluvium, table):
-    options = ["--cdc", "debezium", "--envelope", "keyed", "--schema", "id float"]
+    options = [*MIRROR, "--schema", "id float"]
     alluvium.land([change("c", {"id": 0.1}, 10), change("c", {"id": 0.2}, 11)], table, *options)
     alluvium.land([change("d", {"id": 0.2}, 20)], table, *options)
     alluvium.run("rewrite", table, "--schema", "id double")
@@ -186,5 +187,5 @@ def test_a_float_keys_marker_outlives_its_widening(alluvium, table):
 
 @pytest.mark.parametrize("options", [["--drop", "_document"], ["--rename", "_document=doc"], ["--rename", "_id=id"]])
 def test_what_a_mongodb_mirror_needs_is_left_alone(alluvium, table, options):
-    alluvium.land([document("c", 1, after={"_id": 1, "a": 1})], table, "--cdc", "debezium", "--envelope", "keyed")
+    alluvium.land([document("c", 1, after={"_id": 1, "a": 1})], table, *MIRROR)
     assert "its own columns" in alluvium.run("rewrite", table, *options, code=1).stderr

@@ -1,12 +1,10 @@
 """Small inputs that once came out wrong. Each folder's files are ingested in turn."""
 
-import json
-
 import pytest
+from support.captures import MIRROR
 from support.program import ROOT
 from support.readers import exists, query, rows
 
-CDC = ("--cdc", "debezium", "--envelope", "keyed")
 AVRO = ("--format", "avro")
 COUNT = "select count(*) from t"
 
@@ -14,7 +12,7 @@ COUNT = "select count(*) from t"
 CASES = {
     "int-then-float": ((), "select total from t order by id", [(20.0,), (19.99,)]),
     "int-to-bigint": (
-        CDC,
+        MIRROR,
         "select id, hits, price::text, r, zip from t order by id",
         [
             (1, 7, "12.5000", 1.5, "90210"),
@@ -22,18 +20,18 @@ CASES = {
             (2147483648, 1, "1.0000", 1.0, "1"),
         ],
     ),
-    "float-to-double": (CDC, "select r from t order by id", [(1.5,), (1234567.891234,)]),
+    "float-to-double": (MIRROR, "select r from t order by id", [(1.5,), (1234567.891234,)]),
     "json-quoted-numbers": ((), "select code from t where id = 5", [(None,)]),
     "json-nan-literal": ((), "select count(*), count(x) from t", [(6, 4)]),
-    "cdc-case-columns": (CDC, "select sf from t order by id", [("lower",), (None,)]),
+    "cdc-case-columns": (MIRROR, "select sf from t order by id", [("lower",), (None,)]),
     "dynamic-keys": ((), "select country from t where id = 5000", [("NZ",)]),
     "epoch-millis": (("--partition-by", "day=date(ts)"), "select day::text from t", [("2024-06-15",)]),
-    "keyless-table": (CDC, COUNT, [(3,)]),
-    "resnapshot-stale": (CDC, COUNT, [(3,)]),
-    "drop-and-recreate": (CDC, "select v from t where id = 1", [("new",)]),
-    "rename-column": (CDC, "select unit_price from t where id = 2", [(6,)]),
-    "add-column-default": (CDC, "select tier from t where id = 2", [(22,)]),
-    "partitioned-parent": (CDC, COUNT, [(2,)]),
+    "keyless-table": (MIRROR, COUNT, [(3,)]),
+    "resnapshot-stale": (MIRROR, COUNT, [(3,)]),
+    "drop-and-recreate": (MIRROR, "select v from t where id = 1", [("new",)]),
+    "rename-column": (MIRROR, "select unit_price from t where id = 2", [(6,)]),
+    "add-column-default": (MIRROR, "select tier from t where id = 2", [(22,)]),
+    "partitioned-parent": (MIRROR, COUNT, [(2,)]),
     "connect-schema-payload": (("--envelope", "connect"), "select id, p::text from t", [(1, "12.50")]),
     "avro-decimal-scale-127": (AVRO, COUNT, [(2,)]),
     "avro-top-union": (AVRO, COUNT, [(2,)]),
@@ -64,7 +62,7 @@ def tuples(table, sql):
 
 
 def notices(alluvium, table):
-    return {it["kind"]: it["message"] for it in json.loads(alluvium.run("status", table, "--json").stdout)["notices"]}
+    return {it["kind"]: it["message"] for it in alluvium.status(table)["notices"]}
 
 
 @pytest.mark.parametrize("flushes", [(), ("--flush-messages", 1)], ids=["whole", "one-by-one"])
@@ -87,16 +85,16 @@ def test_a_case_comes_out_right(alluvium, table, case, flushes):
 def test_a_snapshot_that_replaces_removes_the_rows_that_it_lacks(alluvium, table, late):
     replace = ("--snapshots", "replace")
     for file in files("resnapshot-stale"):
-        alluvium.ingest(file, table, *CDC, *([] if late else replace))
-    alluvium.ingest(file, table, *CDC, *replace)
+        alluvium.ingest(file, table, *MIRROR, *([] if late else replace))
+    alluvium.ingest(file, table, *MIRROR, *replace)
     assert [row["id"] for row in rows(table)] == [1, 3]
     assert notices(alluvium, table) == {}
 
 
 def test_a_renamed_keys_changes_wait_until_it_is_named(alluvium, table):
     first, second = files("rename-key-column")
-    alluvium.ingest(first, table, *CDC)
-    assert "--rename id=item_id" in alluvium.ingest(second, table, *CDC, code=1)["log"]
+    alluvium.ingest(first, table, *MIRROR)
+    assert "--rename id=item_id" in alluvium.ingest(second, table, *MIRROR, code=1)["log"]
     alluvium.run("redrive", table, "--rename", "id=item_id")
     assert tuples(table, "select item_id, v from t order by item_id") == [(1, "b"), (2, "c")]
     assert "id" not in rows(table)[0] and notices(alluvium, table) == {}
@@ -106,9 +104,9 @@ def test_a_renamed_keys_changes_wait_until_it_is_named(alluvium, table):
 def test_a_renamed_column_keeps_its_values(alluvium, table, cure):
     rename = ("--rename", "price=unit_price")
     for file in files("rename-column"):
-        alluvium.ingest(file, table, *CDC, *(rename if cure == "before" else ()))
+        alluvium.ingest(file, table, *MIRROR, *(rename if cure == "before" else ()))
     if cure == "after":
-        alluvium.ingest(file, table, *CDC, *rename)
+        alluvium.ingest(file, table, *MIRROR, *rename)
     elif cure == "rewrite":
         alluvium.run("rewrite", table, *rename)
     found = rows(table)

@@ -82,7 +82,7 @@ def test_status_describes_the_table_and_advises(alluvium, tmp_path, table):
     strict = ["--key", "id", "--schema-changes", "reject", "--name", "a/b"]
     alluvium.land(numbered(0, 220, v=0), table, *strict, "--flush-messages", 2)
     alluvium.land([{"id": 0, "v": "x"}, {"id": 1, "v": "y"}, "{", *numbered(0, 220, v=1)[::2]], table, *strict)
-    status = json.loads(alluvium.run("status", table, "--json").stdout)
+    status = alluvium.status(table)
     assert (status["version"], status["rows"], status["files"], status["key"]) == (110, 220, 111, ["id"])
     assert status["masked_share"] == pytest.approx(1 / 3) and status["file_sizes"][0]["files"] == 111
     pipeline, path = status["pipelines"]["a/b"], tmp_path / "input-0.jsonl"
@@ -93,14 +93,14 @@ def test_status_describes_the_table_and_advises(alluvium, tmp_path, table):
     assert all(words in text for words in ["220 rows", "alluvium optimize", "--purge", "alluvium redrive"])
 
     alluvium.run("optimize", table)
-    status = json.loads(alluvium.run("status", table, "--json", "--max-age", "1h").stdout)
+    status = alluvium.status(table, "--max-age", "1h")
     assert status["upkeep"]["optimize"]["last"] > status["last_row"] and status["masked_share"] == 0
     assert "no row has landed" in alluvium.run("status", table, "--max-age", "1ms", code=1).stderr
 
 
 def test_status_groups_dead_letters_by_cause(alluvium, table):
     alluvium.land([{"id": 1}, {"id": "x"}, {"id": "y"}, "{]"], table, "--schema=id long", "--schema-changes=reject")
-    causes = json.loads(alluvium.run("status", table, "--json").stdout)["dead_letters_by_cause"]
+    causes = alluvium.status(table)["dead_letters_by_cause"]
     assert causes == {'"id" does not fit long': 2, "not valid JSON": 1}
 
 

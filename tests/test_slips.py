@@ -6,12 +6,12 @@ import shlex
 import shutil
 
 import pytest
+from support.captures import MIRROR
 from support.changes import change
 from support.kafka import Topic
 from support.program import ROOT, lines, numbered
 from support.readers import count, delta, exists, ids, letters, rows
 
-CDC = ("--cdc", "debezium", "--envelope", "keyed")
 MASK = "card: join('', ['****', substr(card, `12`, `4`)])"
 CARD = "4111111111111234"
 SALE = {"id": 1, "type": "purchase", "card": CARD, "user": {"email": "a@b"}, "placed": "2024-06-15T10:00:00Z"}
@@ -77,7 +77,7 @@ def test_a_mistyped_url_is_no_folder(alluvium, tmp_path, table):
 
 def test_two_schemas_tables_of_one_name_are_not_merged(alluvium, table):
     other = change("c", {"id": 1}, 2, schema="sales") | {"topic": "pg.sales.t"}
-    log = alluvium.land([change("c", {"id": 1}, 1), other], table / "{db}/{table}", *CDC, code=1)["log"]
+    log = alluvium.land([change("c", {"id": 1}, 1), other], table / "{db}/{table}", *MIRROR, code=1)["log"]
     assert "{schema}" in log and not exists(table / "shop/t")
 
 
@@ -156,7 +156,7 @@ def test_a_secret_is_not_remembered_and_a_redrive_takes_it_from_the_file(alluviu
 def test_what_is_left_out_is_counted(alluvium, table):
     assert alluvium.land(numbered(0, 5), table / "plain", "--where", "id > `2`")["filtered"] == 3
     events = [change("c", {"id": id}, id, table=name) for id, name in enumerate("aabb", 1)]
-    report = alluvium.land(events, table / "{table}", *CDC, "--exclude", "b", "--where", "id > `1`")
+    report = alluvium.land(events, table / "{table}", *MIRROR, "--exclude", "b", "--where", "id > `1`")
     assert (report["filtered"], report["rows"]) == (3, 1)
 
 

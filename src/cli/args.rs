@@ -3,12 +3,10 @@
 use std::path::PathBuf;
 
 use clap::builder::{BoolishValueParser, OsStringValueParser, TypedValueParser};
-
 use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use super::logging::LogFormat;
 use super::options::{PipelineOptions, UpkeepOptions};
-
 use super::source::{Address, SourceOptions};
 use super::{exit_for, exit_on, plan, rewrite, run, status, upkeep, values};
 use crate::delta::Location;
@@ -85,6 +83,7 @@ const REWRITE_EXAMPLES: &str = "Examples:
   alluvium rewrite lake/orders --schema 'total decimal(12,2)' --drop card
   alluvium rewrite lake/orders --partition-by 'day=date(placed_at)'
   alluvium rewrite lake/orders";
+
 #[derive(Args)]
 pub struct Ingest {
     /// A file, a folder, - for standard input, a queue (sqs://NAME, its URL or its ARN),
@@ -205,17 +204,22 @@ pub fn command<T: CommandFactory>() -> clap::Command {
 pub fn misspelt_variable(command: &clap::Command) -> Option<String> {
     let longs =
         |command: &clap::Command| Vec::from_iter(command.get_arguments().filter_map(Arg::get_long).map(variable));
-    let (own, all) = (longs(command), Cli::command());
-    let known: Vec<_> = all.get_subcommands().chain([&all]).flat_map(longs).collect();
+    let own = longs(command);
+    // All commands are built only once a name is in doubt.
+    let is_anothers = |name: &String| {
+        let all = Cli::command();
+        all.get_subcommands().chain([&all]).any(|command| longs(command).contains(name))
+    };
     let suffix =
         |name: &str| Some(name.split_at_checked(9).filter(|it| it.0.eq_ignore_ascii_case("ALLUVIUM_"))?.1.to_owned());
     std::env::vars_os().filter(|(_, value)| !value.is_empty()).find_map(|(name, _)| {
-        let name = name.into_string().ok().filter(|name| !known.contains(name))?;
+        let name = name.into_string().ok().filter(|name| !own.contains(name))?;
         let written = suffix(&name)?;
         let is_meant = |meant: &&String| {
             suffix(meant).is_some_and(|it| it.eq_ignore_ascii_case(&written) || is_near_miss(&written, &it))
         };
-        Some(format!("no option has the variable {name:?}; did you mean {}?", own.iter().find(is_meant)?))
+        let meant = own.iter().find(is_meant).filter(|_| !is_anothers(&name))?;
+        Some(format!("no option has the variable {name:?}; did you mean {meant}?"))
     })
 }
 

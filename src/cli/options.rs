@@ -34,18 +34,21 @@ const ENVELOPES: [(&str, Wrapper); 7] = [
     ("connect", Some(Envelope::Connect)),
     ("none", None),
 ];
+
 const SCHEMA_CHANGES: [(&str, SchemaChanges); 4] = [
     ("follow", SchemaChanges::Follow),
     ("add", SchemaChanges::Add),
     ("ignore", SchemaChanges::Ignore),
     ("reject", SchemaChanges::Reject),
 ];
+
 pub const DATE_ORDERS: [(&str, DateOrder); 2] = [("dmy", DateOrder::Dmy), ("mdy", DateOrder::Mdy)];
 
 #[derive(Args)]
 pub struct PipelineOptions {
     #[command(flatten)]
     pub written: Written,
+
     /// The pipeline's identity in the table. Positions are kept for each name
     #[arg(long, default_value = "default", value_parser = NonEmptyStringValueParser::new())]
     pub name: String,
@@ -130,6 +133,7 @@ pub struct PipelineOptions {
     #[arg(long, help_heading = "Upserts", default_value = "merge", value_name = "MODE")]
     #[arg(value_parser = choice(&[("merge", Snapshots::Merge), ("replace", Snapshots::Replace)]))]
     snapshots: Snapshots,
+
     /// off rewrites the files that hold changed rows, for readers that lack deletion vectors
     /// [default: on for a new table, else as the table has it]
     #[arg(long, help_heading = "Upserts", value_name = "SWITCH")]
@@ -259,6 +263,7 @@ impl PipelineOptions {
             ""
         }
     }
+
     /// Options that cannot be used together, if any were.
     pub fn conflict(&self, table: &Address) -> Option<&'static str> {
         let needs_json = !self.drop.is_empty()

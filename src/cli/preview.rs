@@ -1,6 +1,6 @@
 //! `--dry-run`: reads a sample of a source, and puts what would land in words.
 
-use std::num::NonZeroUsize;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -17,15 +17,15 @@ use crate::pipeline::Config;
 use crate::runtime::World;
 use crate::sink::{Sample, notices};
 
-const MESSAGES: NonZeroUsize = NonZeroUsize::new(1000).unwrap();
+const MESSAGES: usize = 1000;
 /// How long after its first message a sample ends.
 const WAIT: Duration = Duration::from_secs(3);
 const SHOWN_ROWS: usize = 5;
 
 /// The source must have been told to give only a sample.
 pub async fn run(arguments: &Ingest, mut config: Config, session: &Session, stop: CancellationToken) -> Result<String> {
-    (config.flush.messages, config.flush.interval) = (Some(MESSAGES.get()), WAIT);
-    std::sync::Arc::make_mut(&mut config.table.decode).on_bad_record = OnBadRecord::Keep;
+    (config.flush.messages, config.flush.interval) = (Some(MESSAGES), WAIT);
+    Arc::make_mut(&mut config.table.decode).on_bad_record = OnBadRecord::Keep;
     let tally = arguments.open(config, session, stop).await?.preview().await?;
     session.meter.landed(tally.counts);
     let (counts, mut words) = (tally.counts, String::new());

@@ -84,9 +84,9 @@ pub fn overlay(base: &Recipe, own: &Recipe) -> Recipe {
     }
     let shared = Recipe { tables: Vec::new(), ..own.clone() };
     for (pattern, table) in &mut recipe.tables {
-        *table = overlay(table, own.tables.iter().find(|(own, _)| own == pattern).map_or(&shared, |(_, own)| own));
+        *table = overlay(table, own.of_tables(pattern).unwrap_or(&shared));
     }
-    let added = own.tables.iter().filter(|(pattern, _)| base.tables.iter().all(|(known, _)| known != pattern));
+    let added = own.tables.iter().filter(|(pattern, _)| base.of_tables(pattern).is_none());
     let shared = Recipe { tables: Vec::new(), ..base.clone() };
     recipe.tables.extend(added.map(|(pattern, own)| (pattern.clone(), overlay(&shared, own))));
     recipe

@@ -30,6 +30,7 @@ fn without_reject(mut recipe: Recipe) -> Recipe {
     recipe.tables = recipe.tables.into_iter().map(|(pattern, own)| (pattern, without_reject(own))).collect();
     recipe
 }
+
 /// Each pipeline's letters get its remembered options, with `own` on top. Only `chosen`'s are taken, if that is given.
 fn passes(recipes: &BTreeMap<String, Recipe>, name: &str, own: &Recipe, chosen: Option<&str>) -> Vec<Pass> {
     let pass = |name: &str, pipelines| {

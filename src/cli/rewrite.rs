@@ -100,9 +100,9 @@ pub async fn run(arguments: Arguments) -> Result<()> {
     print(format!("{}.\n", bill(&session.finish(report)?))).map(drop)
 }
 
-fn describe(done: &Rewritten, name: &str, is_rehearsal: bool) -> String {
+fn describe(Rewritten { changes, files: done }: &Rewritten, name: &str, is_rehearsal: bool) -> String {
     let files = |files, bytes| format!("{} ({})", count(files, "file"), ByteSize(bytes));
-    let changes: String = done.changes.iter().map(|change| format!("  {}\n", printable(change))).collect();
+    let changes: String = changes.iter().map(|change| format!("  {}\n", printable(change))).collect();
     let before = files(done.files_before, done.bytes_before);
     match is_rehearsal {
         true => format!("Would rewrite {before} of {name}. Nothing was changed.\n{changes}"),

@@ -52,6 +52,7 @@ pub fn grid(columns: &[Column]) -> comfy_table::Table {
     grid.load_preset("     --            ").set_header(columns.iter().map(heading));
     grid
 }
+
 fn cell(text: &str, limit: usize) -> String {
     let ellipsis = if text.chars().nth(limit).is_some() { "…" } else { "" };
     printable(&text.chars().take(limit).collect::<String>()) + ellipsis

@@ -115,6 +115,7 @@ impl Definition {
         let former: BTreeSet<Vec<String>> = parsed(&self.metadata, FORMER_PROPERTY)?;
         Ok(former.contains(&Vec::from_iter(partitions.iter().map(|partition| fold_name(&partition.column)))))
     }
+
     /// This table once it has grown to `columns`.
     pub fn with_columns(&self, columns: &[Column], world: &World) -> Result<Self> {
         if columns == self.columns { Ok(self.clone()) } else { self.redefined(columns, world) }
@@ -183,6 +184,7 @@ impl Definition {
     pub fn awaits_rewrite(&self) -> bool {
         self.columns.iter().flat_map(Column::walk).any(|column| column.notes.awaits_rewrite())
     }
+
     pub fn with_deletion_vectors(mut self) -> Self {
         self.set(VECTORS_PROPERTY, "true".to_owned());
         Self { protocol: self.protocol.with("deletionVectors"), ..self }
@@ -227,6 +229,7 @@ impl Definition {
     pub fn predates_recipes(&self) -> bool {
         self.is_in_format_1() || (self.is_ours() && !self.is_blank() && self.recipes.is_empty())
     }
+
     pub fn is_in_format_1(&self) -> bool {
         self.metadata.property(FORMAT_PROPERTY) == Some("1")
     }
@@ -331,6 +334,7 @@ fn parsed<T: Default + serde::de::DeserializeOwned>(metadata: &Metadata, propert
     let value = metadata.property(property).map(serde_json::from_str).transpose();
     Ok(value.with_context(|| format!("its property {property} {DAMAGED_OR_LATER}"))?.unwrap_or_default())
 }
+
 fn assign_physical_names(columns: &mut [Column], last_id: &mut i64, world: &World) {
     fn inside(kind: &mut Type, last_id: &mut i64, world: &World) {
         match kind {

@@ -148,11 +148,11 @@ fn index_of(fields: &Fields, column: &Column, definition: &Definition) -> Option
         return fields.iter().position(|field| id_of(field).as_ref() == Some(&id));
     }
     // A deleted row may be read from a file that a rewrite has replaced.
-    let mut names =
+    let names =
         [definition.physical_name(column)].into_iter().chain(column.notes.former_names.iter().map(String::as_str));
     let find = |name: &str| fields.iter().position(|field| field.name().eq_ignore_ascii_case(name));
     let is_free = |name: &&str| *name == definition.physical_name(column) || !definition.has_name(name);
-    names.by_ref().filter(is_free).find_map(find)
+    names.filter(is_free).find_map(find)
 }
 
 /// A column's values among a file's, or nulls if the file is older than the column.

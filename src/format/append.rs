@@ -130,6 +130,7 @@ impl Sink for Decoding<'_> {
     fn filtered(&mut self) {
         self.filtered += 1;
     }
+
     fn reject(&mut self, rejected: Rejected, place: &Place) {
         self.letters.push(self.options.letter(place, rejected, &self.options.drop));
     }

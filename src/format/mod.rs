@@ -19,7 +19,8 @@ use std::sync::Arc;
 pub use self::append::{Decoded, Retry, decode_rows, infer_schema};
 use self::change::Shape;
 pub use self::change::{
-    ChangeDecoder, ChangeEvent, DOCUMENT, Decimals, Destination, Events, Folded, Outcome, Parsed, Parser, Route,
+    ChangeDecoder, ChangeEvent, DOCUMENT, DOCUMENT_ID, Decimals, Destination, Events, Folded, Outcome, Parsed, Parser,
+    Route,
 };
 pub use self::envelope::Envelope;
 pub use self::inflate::{inflate, is_compressed};
@@ -162,6 +163,7 @@ pub enum Snapshots {
     Merge,
     Replace,
 }
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum OnBadRecord {
     #[default]

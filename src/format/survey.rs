@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
 
-use super::change::Shapes;
+use super::change::{EVENT_FIELDS, Shapes};
 use super::rows::Refusal;
+use super::rules::KAFKA;
 use super::unpack::{Place, Rejected, Sink, Unpacker};
 use super::{Cdc, DropList, Options};
 use crate::json::{items, member, members, string};
@@ -15,7 +16,6 @@ use crate::schema::{DS, SOURCE};
 /// Bounds what is remembered of input whose field names never repeat.
 const MOST_PATHS: usize = 5000;
 const MOST_DEPTH: usize = 12;
-const EVENT_FIELDS: [&str; 4] = ["op", "source", "before", "after"];
 
 type Path = Vec<String>;
 
@@ -107,7 +107,7 @@ impl Survey {
         }
         self.named.extend(mentions.iter().map(|mention| mention.path.clone()));
         let is_computed = |Mention { option, path, .. }: &Mention| match (*option, path.first().map(String::as_str)) {
-            (_, None) | ("where" | "transform", Some("kafka")) => true,
+            (_, None) | ("where" | "transform", Some(KAFKA)) => true,
             ("where" | "transform" | "drop", _) => false,
             (_, Some(name)) => {
                 let is_derived = |it: &Partition| it.derivation.is_some() && fold_name(&it.column) == fold_name(name);

@@ -16,6 +16,7 @@ use crate::json::frame::{self, Frame, Tail};
 use crate::model::{Batch, Column, Format, MAX_DECODED_BYTES, MAX_RECORD_BYTES, Provenance, Wrapping};
 
 const REMEMBERED_SHAPES: usize = 64;
+
 /// Takes a message's records.
 pub trait Sink {
     /// False if `--drop` and the rules wait for the record's table, which may have its own.

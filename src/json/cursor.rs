@@ -221,6 +221,7 @@ impl<'a> Cursor<'a> {
         self.at += word.len();
         Ok(value)
     }
+
     /// Booleans are often random, so this is written to need no branch on which one it is.
     #[inline(always)]
     pub fn boolean(&mut self) -> Parse<bool> {
@@ -289,6 +290,7 @@ pub fn non_finite(text: &[u8]) -> Option<(&'static str, f64)> {
     let words = [("NaN", f64::NAN), ("Infinity", f64::INFINITY), ("-Infinity", f64::NEG_INFINITY)];
     words.into_iter().find(|(word, _)| text.starts_with(word.as_bytes()))
 }
+
 /// The character that the escape at the start of `text` stands for, and the escape's length.
 #[inline]
 fn escape(text: &[u8]) -> Parse<(char, usize)> {

@@ -82,6 +82,7 @@ impl<'a> Number<'a> {
     pub fn has_exponent(&self) -> bool {
         self.has_exponent
     }
+
     #[inline(always)]
     fn is_negative(&self) -> bool {
         self.text[0] == b'-'

@@ -8,7 +8,6 @@ use clap::parser::ValueSource;
 use clap::{FromArgMatches, Parser};
 
 use crate::cli::{LogFormat, PipelineOptions, SourceOptions, UpkeepOptions, command, misspelt_variable, variable};
-
 use crate::pipeline::{Cadence, Config, Memory};
 use crate::source::sqs::Address;
 
@@ -40,10 +39,11 @@ fn text(name: &str) -> Result<Option<String>> {
 
 impl Settings {
     pub fn from_environment() -> Result<Self> {
-        if let Some(mistake) = misspelt_variable(&command::<Options>()) {
+        let command = command::<Options>();
+        if let Some(mistake) = misspelt_variable(&command) {
             bail!("{mistake}");
         }
-        let matches = command::<Options>().try_get_matches_from(["alluvium-lambda"]).map_err(name_the_variable)?;
+        let matches = command.try_get_matches_from(["alluvium-lambda"]).map_err(name_the_variable)?;
         let mut options = Options::from_arg_matches(&matches)?;
         let is_set = |id: &str| matches.value_source(id) == Some(ValueSource::EnvVariable);
         match text("UNWRAP_SNS_ENVELOPE")?.map(|value| value.to_ascii_lowercase()).as_deref() {

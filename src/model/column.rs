@@ -88,10 +88,15 @@ impl Column {
         self.kind.children_mut().iter_mut().for_each(|child| child.visit(change));
     }
 
+    /// The column that [`Self::find`] finds.
+    pub fn named<'c>(columns: &'c [Column], name: &str) -> Option<&'c Column> {
+        Self::find(columns, name).map(|index| &columns[index])
+    }
+
     /// The column that names lead to.
     pub fn at<'c>(columns: &'c [Column], path: &[String]) -> Option<&'c Column> {
         let (name, rest) = path.split_first()?;
-        let column = &columns[Self::find(columns, name)?];
+        let column = Self::named(columns, name)?;
         if rest.is_empty() { Some(column) } else { Self::at(column.kind.members(), rest) }
     }
 
@@ -200,6 +205,7 @@ impl Type {
             _ => &[],
         }
     }
+
     pub fn array(element: Type) -> Self {
         Self::Array(Box::new(Column::new("element", element)))
     }

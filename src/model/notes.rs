@@ -8,10 +8,10 @@ use super::{DateOrder, TimeUnit, Type};
 #[serde(default, rename_all = "camelCase")]
 pub struct Notes {
     /// The user or another engine chose its type, so no record changes it.
-    #[serde(rename = "fixed", skip_serializing_if = "is_off")]
+    #[serde(rename = "fixed", skip_serializing_if = "std::ops::Not::not")]
     pub is_fixed: bool,
     /// Its type came from a source's own schema.
-    #[serde(rename = "typed", skip_serializing_if = "is_off")]
+    #[serde(rename = "typed", skip_serializing_if = "std::ops::Not::not")]
     pub is_typed: bool,
     /// Its field's name, if that is not its own.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -29,25 +29,25 @@ pub struct Notes {
     #[serde(skip)]
     pub wanted_type: Option<Type>,
     /// Values that were rescued can be read by now.
-    #[serde(skip_serializing_if = "is_off")]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub wants_rescued: bool,
     /// The types that a rewrite has found unable to hold its values.
     #[serde(skip)]
     pub too_narrow: Vec<Type>,
     /// For `_rescued_data`: it was added for values that wait for a rewrite.
-    #[serde(rename = "temporary", skip_serializing_if = "is_off")]
+    #[serde(rename = "temporary", skip_serializing_if = "std::ops::Not::not")]
     pub is_temporary: bool,
 
     #[serde(skip_serializing_if = "Option::is_none")]
     pub time_unit: Option<TimeUnit>,
     /// It is older than the settling of units, so until one is settled its numbers are microseconds.
-    #[serde(skip_serializing_if = "is_off")]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub reads_micros: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub date_order: Option<DateOrder>,
 
     /// The mirrored table's rows no longer have it.
-    #[serde(rename = "gone", skip_serializing_if = "is_off")]
+    #[serde(rename = "gone", skip_serializing_if = "std::ops::Not::not")]
     pub is_gone: bool,
     /// The column that came as it went.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -59,10 +59,6 @@ pub struct Notes {
     /// In a source's schema: it is text only for want of one type, so a struct that has held its values goes on.
     #[serde(skip)]
     pub is_any_json: bool,
-}
-
-fn is_off(flag: &bool) -> bool {
-    !flag
 }
 
 impl Notes {

@@ -25,9 +25,19 @@ impl Recipe {
         self.options.get(option).map_or(&[], Vec::as_slice)
     }
 
-    /// The column that a value of `--transform` sets, however it is spelled.
-    pub fn column_of(transform: &str) -> Vec<String> {
-        transform.split(':').next().unwrap_or_default().split('.').map(super::fold_name).collect()
+    /// What holds for the tables that have exactly this pattern, if they have options of their own.
+    pub fn of_tables(&self, pattern: &str) -> Option<&Self> {
+        self.tables.iter().find(|(own, _)| own == pattern).map(|(_, recipe)| recipe)
+    }
+
+    /// Whether a `--transform` sets the column with this folded path.
+    pub fn sets(&self, column: &str) -> bool {
+        self.values("transform").iter().any(|transform| Self::column_of(transform) == column)
+    }
+
+    /// The folded path of the column that a value of `--transform` sets.
+    pub fn column_of(transform: &str) -> String {
+        Vec::from_iter(transform.split(':').next().unwrap_or_default().split('.').map(super::fold_name)).join(".")
     }
 }
 

@@ -28,6 +28,7 @@ impl Config {
             self.selection.options.push((Pattern::new(&pattern), Arc::new(own)));
         }
     }
+
     /// `store` is that of the address's location.
     pub async fn open(&self, address: &Address, store: Store, dead_letters: Option<Store>) -> anyhow::Result<Tables> {
         Tables::open(address, store, dead_letters, self.table.clone(), Budgets::new(self.memory.spare())).await

@@ -42,6 +42,7 @@ const LINGER: Duration = Duration::from_secs(2);
 
 /// How many flushes with no message a preview reads past.
 const EMPTY_FLUSHES: usize = 100;
+
 /// What is done with the source's messages.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Intent {
@@ -167,6 +168,7 @@ impl Pipeline {
         let outcome = sample.await;
         self.gatherer.intake.source.close().await.and(outcome)
     }
+
     /// Takes messages until the source ends.
     pub async fn run(&mut self, intent: Intent) -> Result<()> {
         let _buffer = self.tables.budgets().whole.permit(self.gatherer.intake.source.buffer_bytes());

@@ -12,4 +12,6 @@ pub mod time;
 pub use builder::{Builder, Fields, Found, Lengths, STEP, Values};
 pub use declared::{Rename, declare};
 pub use evolve::{escalate, granted, join};
-pub use target::{DS, RAW_VALUE, RESCUED, SOURCE, SchemaChanges, SchemaSettings, Target, declare_partitions};
+pub use target::{
+    DS, RAW_VALUE, RESCUED, SOURCE, SchemaChanges, SchemaSettings, Target, declare_partitions, for_each_time,
+};

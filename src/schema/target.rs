@@ -5,7 +5,7 @@ use anyhow::{Result, bail, ensure};
 use super::declared::{Rename, declare};
 use super::evolve::{evolve, reconcile};
 use super::infer::{Inference, MAX_COLUMNS, Powers};
-use crate::model::{Column, DateOrder, Partition, RANK_COLUMNS, Type, fold_name};
+use crate::model::{Column, DateOrder, Notes, Partition, RANK_COLUMNS, Type, fold_name};
 
 pub const RESCUED: &str = "_rescued_data";
 pub const SOURCE: &str = "_source";
@@ -184,11 +184,7 @@ impl Target {
         let timed: Vec<_> = derivations.map(|derivation| &derivation.of[..]).collect();
         self.columns = self.inference.columns(&timed);
         if let Some(order) = self.settings.date_order {
-            let set = |column: &mut Column| column.notes_mut().date_order = Some(order);
-            timed.iter().for_each(|path| Column::at_mut(&mut self.columns, path).into_iter().for_each(set));
-            self.columns
-                .iter_mut()
-                .for_each(|it| it.visit(&mut |column| _ = column.kind.is_time().then(|| set(column))));
+            for_each_time(&mut self.columns, &self.partitions, |notes| notes.date_order = Some(order));
         }
         let has_rescued = self.follows() && Column::find(&self.stored, RESCUED).is_some();
         reconcile(&mut self.columns, &self.stored, has_rescued);
@@ -257,6 +253,16 @@ fn add(columns: &mut Vec<Column>, name: &str, kind: Type) -> Type {
         columns.len() - 1
     });
     columns[index].kind.clone()
+}
+
+/// Changes the notes of every column that is read as a time: by its type, or because a partition is derived from it.
+pub fn for_each_time(columns: &mut [Column], partitions: &[Partition], change: impl Fn(&mut Notes)) {
+    for column in columns.iter_mut() {
+        column.visit(&mut |column| _ = column.kind.is_time().then(|| change(column.notes_mut())));
+    }
+    for derivation in partitions.iter().filter_map(|partition| partition.derivation.as_ref()) {
+        Column::at_mut(columns, &derivation.of).into_iter().for_each(|column| change(column.notes_mut()));
+    }
 }
 
 /// Adds the columns of the partitions that are derived.

@@ -88,14 +88,19 @@ pub fn date(text: &[u8], order: Option<DateOrder>) -> Option<i64> {
 }
 
 /// Whether the text starts as `01/02` or `1-2` does.
-pub fn may_need_order(text: &[u8]) -> bool {
+fn may_need_order(text: &[u8]) -> bool {
     matches!(text.trim_ascii_start(), [b'0'..=b'9', b'/' | b'-', ..] | [b'0'..=b'9', b'0'..=b'9', b'/' | b'-', ..])
+}
+
+/// The orders in which the text is a time, if it needs one.
+pub fn orders(text: &[u8]) -> impl Iterator<Item = DateOrder> {
+    let is_time = |order: &DateOrder| may_need_order(text) && timestamp(text, Some(*order)).is_some();
+    [DateOrder::Dmy, DateOrder::Mdy].into_iter().filter(is_time)
 }
 
 /// The order in which alone the text is a time.
 pub fn order_shown(text: &[u8]) -> Option<DateOrder> {
-    let is_time = |order: &DateOrder| may_need_order(text) && timestamp(text, Some(*order)).is_some();
-    let mut orders = [DateOrder::Dmy, DateOrder::Mdy].into_iter().filter(is_time);
+    let mut orders = orders(text);
     orders.next().filter(|_| orders.next().is_none())
 }
 
@@ -111,6 +116,7 @@ fn spelled(text: &[u8], order: Option<DateOrder>) -> Option<(i64, i64, i64)> {
     if rest.is_empty() {
         return Some((epoch_days(date), 0, 0));
     }
+
     const TIMES: [&str; 6] = ["%I:%M:%S%.f %p", "%I:%M %p", "%H:%M:%S%.f", "%H:%M", "%H%M%S%.f", "%H%M"];
     let (time, offset) = TIMES.iter().find_map(|format| {
         let (time, zone) = NaiveTime::parse_and_remainder(&rest, format).ok()?;

@@ -74,7 +74,7 @@ impl TableWriter {
             let stale = match self.commit(proposal, &mut staged, shared).await? {
                 CommitOutcome::Stale(stale) => stale,
                 CommitOutcome::Committed(_) => {
-                    self.must_remember();
+                    self.note_if_remembered();
                     self.seen.extend(progress.positions.clone().into_iter().chain(tables.clone()));
                     if self.role == Role::Routed {
                         self.covered.extend(progress.positions.clone());

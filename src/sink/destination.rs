@@ -85,13 +85,11 @@ impl TableWriter {
         }
         if self.role == Role::Only && !options.key.is_empty() {
             let renamed = |name: &String| {
-                let found = Column::find(&definition.columns, name).map(|index| definition.columns[index].name.clone());
-                let renames = options.renames.iter().filter(|rename| fold_name(&rename.new) == fold_name(name));
-                found
-                    .into_iter()
-                    .chain(renames.map(|rename| rename.old.concat()))
-                    .next()
-                    .unwrap_or_else(|| name.clone())
+                let rename = options.renames.iter().find(|rename| fold_name(&rename.new) == fold_name(name));
+                match Column::named(&definition.columns, name) {
+                    Some(column) => column.name.clone(),
+                    None => rename.map_or_else(|| name.clone(), |rename| rename.old.concat()),
+                }
             };
             let key = Vec::from_iter(options.key.iter().map(renamed));
             ensure!(

@@ -8,7 +8,6 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::commit::Record;
 use super::flush::{Flush, Sample, Share, Tally};
-
 use super::positions::{PositionCheck, receipts_of};
 use super::stage::{Allowances, Staged};
 use super::tables::{PARALLEL_TABLES, Tables};

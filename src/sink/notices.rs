@@ -34,8 +34,8 @@ pub fn notices(definition: &Definition, table: &str) -> Vec<Notice> {
         add(REWRITE, format!("{path:?} waits {want}; if no pipeline sees to that, run: {rewrite}"));
     }
     for old in definition.columns.iter().filter(|column| column.notes.is_gone && column.notes.wanted_name.is_none()) {
-        let successor = old.notes.successor.as_ref().and_then(|name| Column::find(&definition.columns, name));
-        let Some(new) = successor.map(|index| &definition.columns[index].name) else { continue };
+        let successor = old.notes.successor.as_ref().and_then(|name| Column::named(&definition.columns, name));
+        let Some(Column { name: new, .. }) = successor else { continue };
         add(
             "renamed-column",
             format!(

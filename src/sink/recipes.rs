@@ -27,9 +27,7 @@ fn undropped<'r>(wanted: &'r [String], own: &[String]) -> impl Iterator<Item = &
 /// The options of `known` without which a run would store what it kept out.
 fn lacking(known: &Recipe, own: &Recipe) -> Vec<String> {
     let drops = undropped(known.values("drop"), own.values("drop")).map(|path| format!("--drop {}", shell_word(path)));
-    let is_set =
-        |known: &&String| own.values("transform").iter().any(|own| Recipe::column_of(own) == Recipe::column_of(known));
-    let transforms = known.values("transform").iter().filter(|known| !is_set(known));
+    let transforms = known.values("transform").iter().filter(|known| !own.sets(&Recipe::column_of(known)));
     drops.chain(transforms.map(|transform| format!("--transform {}", shell_word(transform)))).collect()
 }
 
@@ -69,7 +67,7 @@ impl TableWriter {
         if let Some(known) = self.known_recipe().filter(|_| self.role != Role::Routed) {
             missing = lacking(known, &own);
             for (pattern, known) in &known.tables {
-                let own = own.tables.iter().find(|(own, _)| own == pattern).map_or(&own, |(_, own)| own);
+                let own = own.of_tables(pattern).unwrap_or(&own);
                 let more = Vec::from_iter(lacking(known, own).into_iter().filter(|option| !missing.contains(option)));
                 missing.extend(more.into_iter().map(|option| format!("{option} (for the tables {pattern:?})")));
             }
@@ -104,18 +102,17 @@ impl TableWriter {
             let is_wanted = |alias| column.notes.wanted_name.as_ref() == Some(alias);
             pairs.extend(column.notes.aliases().map(|alias| (path.clone(), alias, is_wanted(alias))));
         }
-        let dropped = options.drop.spelled();
+        let (dropped, recipe) = (options.drop.spelled(), &self.options.recipe);
         for (path, alias, is_renamed) in pairs {
             let names = [beside(&path, alias), path].map(|path| DropList::new(&[path]).spelled().concat());
             for [one, other] in [[&names[0], &names[1]], [&names[1], &names[0]]] {
+                if recipe.sets(other) {
+                    continue;
+                }
                 let rests = dropped.iter().filter_map(|path| path.strip_prefix(one));
                 let rests = rests.filter(|rest| rest.is_empty() || rest.starts_with('.'));
                 let mut needed = Vec::from_iter(rests.map(|rest| format!("{other}{rest}")));
-                let is_set = |path: &String| {
-                    self.options.recipe.values("transform").iter().any(|it| Recipe::column_of(it).join(".") == *path)
-                };
-                needed.retain(|_| !is_set(other));
-                needed.extend((is_renamed && is_set(one) && !is_set(other)).then(|| other.clone()));
+                needed.extend((is_renamed && recipe.sets(one)).then(|| other.clone()));
                 if let Some(path) = undropped(&needed, &dropped).next() {
                     bail!(
                         "{}: {one:?} and {other:?} are names of one column, and --drop or --transform has only the first; \
@@ -128,16 +125,21 @@ impl TableWriter {
         }
         Ok(())
     }
-    /// Whether the next commit is to record the options. Once is enough, or two workers would undo each other's.
-    pub(super) fn must_remember(&mut self) -> bool {
+
+    /// Once is enough, or two workers would undo each other's options.
+    pub(super) fn note_if_remembered(&mut self) {
         if !self.is_remembered {
-            let (own, known) = (self.recipe(), self.known_recipe());
+            let own = self.recipe();
             let is_theirs = self.table.definition().is_some_and(|table| !table.is_ours() && table.recipes.is_empty());
             let is_plain = NAMING_FIELDS.iter().all(|option| own.values(option).is_empty());
-            self.is_remembered = known == Some(&own) || (is_theirs && is_plain);
-            return !self.is_remembered;
+            self.is_remembered = self.known_recipe() == Some(&own) || (is_theirs && is_plain);
         }
-        false
+    }
+
+    /// Whether the next commit is to record the options.
+    pub(super) fn must_remember(&mut self) -> bool {
+        self.note_if_remembered();
+        !self.is_remembered
     }
 
     pub(super) fn with_recipe(&self, definition: &Definition) -> Result<Arc<Definition>> {
@@ -161,7 +163,7 @@ impl Tables {
         let columns = self.root().layout().map_or(&[][..], |table| &table.columns);
         survey.add(&options.decode, &options.partition_by, known, &options.recipe, columns);
         for (own, (pattern, _)) in own.zip(&options.recipe.tables) {
-            let known = known.tables.iter().find(|(known, _)| known == pattern).map_or(known, |(_, known)| known);
+            let known = known.of_tables(pattern).unwrap_or(known);
             survey.add(&own.decode, &own.partition_by, known, &own.recipe, columns);
         }
         if self.root.predates_recipes() {

@@ -234,6 +234,7 @@ impl Tables {
     pub fn write_nothing(&mut self) {
         self.letters.get_mut().publishes = false;
     }
+
     pub async fn finish_checkpoints(&mut self) {
         for writer in self.writers() {
             writer.table.finish_checkpoint().await;

@@ -33,6 +33,7 @@ pub enum Pipelines {
     Only(String),
     AllBut(Vec<String>),
 }
+
 enum Owner {
     Table(String),
     Prefix(String),

@@ -51,6 +51,9 @@ class Program:
     def show(self, table, *args, **options):
         return [json.loads(line) for line in self.run("show", table, "--json", *args).stdout.split("\n")[:-1]]
 
+    def status(self, table, *args):
+        return json.loads(self.run("status", table, "--json", *args).stdout)
+
     def stop_all(self):
         for process in self.started:
             process.kill()

@@ -7,7 +7,6 @@ use super::document::{Entry, Mistake, Value};
 use crate::cli::args::{Ingest, variable};
 use crate::cli::source::Address;
 use crate::cli::{LogFormat, values};
-
 use crate::meter::Prices;
 use crate::pipeline::Memory;
 

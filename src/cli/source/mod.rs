@@ -102,6 +102,7 @@ pub struct SourceOptions {
     /// It is read for `--dry-run`, and must be left as it was found.
     #[arg(skip)]
     is_sampling: bool,
+
     #[command(flatten)]
     sqs: SqsOptions,
 
@@ -141,6 +142,7 @@ impl SourceOptions {
     pub fn only_sample(&mut self) {
         (self.is_sampling, self.drain) = (true, true);
     }
+
     fn beginning(&self, streams: usize) -> Result<Beginning> {
         if let Some(Beginning::Landed(landed)) = &self.from {
             ensure!(

@@ -14,6 +14,7 @@ use crate::pipeline::Config;
 use crate::source::sqs::{Address, AwsQueue, Ending, Settings, Sqs};
 
 const SAMPLED_MESSAGES: usize = 100;
+
 #[derive(Args)]
 #[command(next_help_heading = "SQS")]
 pub struct SqsOptions {

@@ -24,6 +24,7 @@ pub fn mistyped_url(text: &str) -> Option<(&'static str, &str)> {
         is_url.then(|| (scheme, rest.trim_start_matches([':', ';', '/', '\\'])))
     })
 }
+
 impl FromStr for Location {
     type Err = String;
 

@@ -13,6 +13,7 @@ use serde::Serialize;
 use crate::delta::log::actions::{Add, object_path};
 use crate::delta::parquet_file::{self, Access};
 use crate::delta::read::{Projection, batch_rows};
+use crate::delta::write::calendar;
 use crate::delta::{Definition, Store, Table, mask};
 use crate::model::Column;
 use crate::schema::{RESCUED, rescued, time::DAY_MICROS};
@@ -43,8 +44,7 @@ pub fn may_have_rescued(file: &Add, definition: &Definition) -> bool {
 /// Whether a file may have rescued values, and whether older readers refuse it.
 pub async fn footer_shows(store: &Store, file: &Add, definition: &Definition) -> Result<(bool, bool)> {
     let builder = parquet_file::open(store, &object_path(&file.path), Some(file.size), Access::Rows).await?;
-    let name =
-        Column::find(&definition.columns, RESCUED).map(|index| definition.physical_name(&definition.columns[index]));
+    let name = Column::named(&definition.columns, RESCUED).map(|column| definition.physical_name(column));
     let has_rescued = builder.metadata().row_groups().iter().any(|group| {
         let mut own = group.columns().iter().filter(|chunk| Some(chunk.column_path().string().as_str()) == name);
         own.any(|chunk| chunk.statistics().and_then(Statistics::null_count_opt) != Some(group.num_rows() as u64))
@@ -54,7 +54,7 @@ pub async fn footer_shows(store: &Store, file: &Add, definition: &Definition) ->
 
 fn is_refused(footer: &ParquetMetaData) -> bool {
     let file = footer.file_metadata();
-    let names_calendar = file.key_value_metadata().into_iter().flatten().any(|it| it.key == "org.apache.spark.version");
+    let names_calendar = file.key_value_metadata().into_iter().flatten().any(|it| it.key == calendar().key);
     let is_early = |chunk: &parquet::file::metadata::ColumnChunkMetaData| {
         use parquet::basic::LogicalType::{Date, Timestamp};
         match (chunk.column_descr().logical_type_ref(), chunk.statistics()) {
@@ -72,7 +72,7 @@ fn is_refused(footer: &ParquetMetaData) -> bool {
 }
 
 impl Table {
-    /// Counts the newest files' rows that have rescued values.
+    /// Counts the rows that have rescued values, by column.
     pub async fn rescued_rows(&self) -> Result<RescuedRows> {
         let (definition, mut files) = (self.existing()?, Vec::new());
         let Some(index) = Column::find(&definition.columns, RESCUED) else {

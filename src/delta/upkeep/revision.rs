@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use arrow_array::RecordBatch;
 
 use super::copy::Conversion;
 use crate::delta::Definition;
-use crate::format::{DOCUMENT, DropList, Reshape};
+use crate::format::{DOCUMENT, DOCUMENT_ID, DropList, Reshape};
 use crate::model::{
     Column, DateOrder, Keying, Partition, RANK_COLUMNS, ROW_HASH, Style, TimeUnit, Type, fold_name, is_near_miss,
 };
 use crate::runtime::World;
-use crate::schema::{RESCUED, Rename, declare, declare_partitions, granted, join};
-use arrow_array::RecordBatch;
+use crate::schema::{RESCUED, Rename, declare, declare_partitions, for_each_time, granted, join};
 
 /// What the user asks for.
 #[derive(Clone, Default)]
@@ -73,46 +73,37 @@ impl Revision {
                 && near(&columns, &path).is_some_and(|it| is_near_miss(&path, &it));
             ensure!(!is_slip, unknown(&columns, "--schema", &path));
         }
-        let mut declared = columns.clone();
-        declare(&mut declared, &self.types, "", true)?;
-        Ok(declared)
+        declare(&mut columns, &self.types, "", true)?;
+        Ok(columns)
     }
 
-    /// `keeps_rescued` once a row has turned out to need that column.
-    pub(super) fn plan(&self, from: &Definition, keeps_rescued: bool, world: &World) -> Result<Plan> {
-        let mut noted = self.noted(from)?;
-        let mut columns = granted(&noted);
-        // What `--schema` has added is in no file.
-        trim(&mut noted, &from.columns);
+    fn drop_from(&self, columns: &mut Vec<Column>) -> Result<()> {
         for path in &self.drops {
             let (parent, name) =
                 path.rsplit_once('.').map_or((Vec::new(), &**path), |(parent, name)| (split(parent), name));
             // A field's own name may have a dot.
-            if !parent.is_empty() && remove(&mut columns, &[], path) {
-                remove(&mut columns, &parent, name);
+            if !parent.is_empty() && remove(columns, &[], path) {
+                remove(columns, &parent, name);
                 continue;
             }
             let is_in_values = |(name, _): &(String, _)| name.eq_ignore_ascii_case(path);
             ensure!(
-                Column::at(&columns, &split(path)).is_some() || !Column::paths(&columns).iter().any(is_in_values),
+                Column::at(columns, &split(path)).is_some() || !Column::paths(columns).iter().any(is_in_values),
                 "{path:?} is a field of each value in a map, where --drop cannot reach it; drop the whole map"
             );
             let is_inside = (1..=parent.len())
-                .filter_map(|length| Column::at(&columns, &parent[..length]))
+                .filter_map(|length| Column::at(columns, &parent[..length]))
                 .any(|it| it.kind.members().is_empty());
-            let is_rescued = near(&columns, path).is_none() && Column::find(&columns, RESCUED).is_some();
-            ensure!(remove(&mut columns, &parent, name) || is_inside || is_rescued, unknown(&columns, "--drop", path));
+            let is_rescued = near(columns, path).is_none() && Column::find(columns, RESCUED).is_some();
+            ensure!(remove(columns, &parent, name) || is_inside || is_rescued, unknown(columns, "--drop", path));
         }
-        // A derived column that is to have another expression is worked out anew.
-        let is_redefined = |old: &&Partition| {
-            let mut same =
-                self.partitions.iter().flatten().filter(|new| fold_name(&new.column) == fold_name(&old.column));
-            old.derivation.is_some() && same.any(|new| new.derivation.is_some() && new.derivation != old.derivation)
-        };
-        let redefined = Vec::from_iter(from.partitions.iter().filter(is_redefined).map(|old| old.column.clone()));
-        columns.retain(|column| !redefined.contains(&column.name));
+        Ok(())
+    }
+
+    /// The partitions that the table is to have, by the names that its columns will have.
+    fn partitions_of(&self, columns: &[Column], from: &Definition) -> Result<Vec<Partition>> {
         let follow = |path: &[String]| {
-            let name = |length: usize| Some(Column::at(&columns, &path[..length])?.name.clone());
+            let name = |length: usize| Some(Column::at(columns, &path[..length])?.name.clone());
             (1..=path.len()).map(name).collect::<Option<Vec<_>>>().ok_or_else(|| path.join("."))
         };
         let mut partitions = self.partitions.clone().unwrap_or_else(|| from.partitions.clone());
@@ -122,9 +113,9 @@ impl Revision {
             if let Some(path) = source.err().or(own.clone().err().filter(|_| !is_derived || self.partitions.is_none()))
             {
                 ensure!(self.partitions.is_some(), "the partitions need {path:?}; give --partition-by without it");
-                bail!(unknown(&columns, "--partition-by", &path));
+                bail!(unknown(columns, "--partition-by", &path));
             }
-            let stored = Column::at(&columns, std::slice::from_ref(&partition.column));
+            let stored = Column::named(columns, &partition.column);
             if let Some((column, derivation)) = stored.zip(partition.derivation.as_ref()) {
                 ensure!(
                     column.kind == derivation.part.column_type() || self.partitions.is_none(),
@@ -135,14 +126,35 @@ impl Revision {
             }
             partition.column = own.map_or(partition.column.clone(), |path| path.concat());
         }
+        Ok(partitions)
+    }
+
+    /// `keeps_rescued` once a row has turned out to need that column.
+    pub(super) fn plan(&self, from: &Definition, keeps_rescued: bool, world: &World) -> Result<Plan> {
+        let mut noted = self.noted(from)?;
+        let mut columns = granted(&noted);
+        // What `--schema` has added is in no file.
+        trim(&mut noted, &from.columns);
+        self.drop_from(&mut columns)?;
+        // A derived column that is to have another expression is worked out anew.
+        let is_redefined = |old: &&Partition| {
+            let mut same =
+                self.partitions.iter().flatten().filter(|new| fold_name(&new.column) == fold_name(&old.column));
+            old.derivation.is_some() && same.any(|new| new.derivation.is_some() && new.derivation != old.derivation)
+        };
+        let redefined = Vec::from_iter(from.partitions.iter().filter(is_redefined).map(|old| old.column.clone()));
+        columns.retain(|column| !redefined.contains(&column.name));
+        let partitions = self.partitions_of(&columns, from)?;
         let key = from.keying.key.iter().map(|name| {
-            follow(std::slice::from_ref(name))
-                .ok()
-                .with_context(|| format!("{name:?} is in the key, and cannot be dropped"))
+            let column = Column::named(&columns, name).map(|column| column.name.clone());
+            column.with_context(|| format!("{name:?} is in the key, and cannot be dropped"))
         });
-        let keying = Keying { key: key.collect::<Result<Vec<_>>>()?.concat(), ..from.keying.clone() };
+        let keying = Keying { key: key.collect::<Result<_>>()?, ..from.keying.clone() };
         declare_partitions(&mut columns, &partitions);
-        self.settle_times(&mut columns, &partitions);
+        for_each_time(&mut columns, &partitions, |notes| {
+            (notes.time_unit, notes.date_order) =
+                (notes.time_unit.or(self.time_unit), notes.date_order.or(self.date_order));
+        });
         check(from, &noted, &columns, &partitions)?;
 
         let mut changes = differences(&noted, &columns, "");
@@ -191,18 +203,6 @@ impl Revision {
         let reshape = Arc::new(Reshape::new(noted, to.columns.clone(), checked, DropList::new(&drops)));
         Ok(Plan { conversion: Conversion { reshape, to: Arc::new(to), moves_partitions }, is_whole, changes })
     }
-
-    fn settle_times(&self, columns: &mut [Column], partitions: &[Partition]) {
-        let settle = |column: &mut Column| {
-            let notes = column.notes_mut();
-            (notes.time_unit, notes.date_order) =
-                (notes.time_unit.or(self.time_unit), notes.date_order.or(self.date_order));
-        };
-        columns.iter_mut().for_each(|it| it.visit(&mut |column| _ = column.kind.is_time().then(|| settle(column))));
-        for derivation in partitions.iter().filter_map(|partition| partition.derivation.as_ref()) {
-            Column::at_mut(columns, &derivation.of).into_iter().for_each(settle);
-        }
-    }
 }
 
 impl Definition {
@@ -216,6 +216,7 @@ impl Definition {
         })
     }
 }
+
 fn trim(columns: &mut Vec<Column>, stored: &[Column]) {
     columns.truncate(stored.len());
     for (column, stored) in columns.iter_mut().zip(stored) {
@@ -252,7 +253,7 @@ fn remove(columns: &mut Vec<Column>, parent: &[String], name: &str) -> bool {
 /// Fails unless the table can go on with these columns.
 fn check(from: &Definition, noted: &[Column], columns: &[Column], partitions: &[Partition]) -> Result<()> {
     ensure!(columns.len() > partitions.len(), "a table needs a column that is no partition's");
-    for column in partitions.iter().filter_map(|it| Column::at(columns, std::slice::from_ref(&it.column))) {
+    for column in partitions.iter().filter_map(|it| Column::named(columns, &it.column)) {
         ensure!(
             column.kind.is_primitive(),
             "cannot partition by {:?}, which is {}; choose a plain value",
@@ -264,7 +265,7 @@ fn check(from: &Definition, noted: &[Column], columns: &[Column], partitions: &[
         let (name, is_keyed) = (&old.name, !from.keying.key.is_empty());
         let is_needed = |name: &str| match fold_name(name).as_str() {
             ROW_HASH => from.keying.is_keyless(),
-            DOCUMENT | "_id" => from.keying.style == Some(Style::Documents),
+            DOCUMENT | DOCUMENT_ID => from.keying.style == Some(Style::Documents),
             name => is_keyed && RANK_COLUMNS.contains(&name),
         };
         let is_ours = |name: &str| is_needed(name) || fold_name(name) == RESCUED;
@@ -297,8 +298,7 @@ fn check(from: &Definition, noted: &[Column], columns: &[Column], partitions: &[
 fn differences(from: &[Column], to: &[Column], path: &str) -> Vec<String> {
     let mut words = Vec::new();
     for old in from {
-        let Some(new) = Column::find(to, old.notes.wanted_name.as_ref().unwrap_or(&old.name)).map(|index| &to[index])
-        else {
+        let Some(new) = Column::named(to, old.notes.wanted_name.as_ref().unwrap_or(&old.name)) else {
             continue;
         };
         let path = format!("{path}{}", old.name);

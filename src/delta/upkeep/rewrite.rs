@@ -13,7 +13,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::choose::{Effort, Packing};
 use super::copy::{Copied, copy};
 use super::inspect::{footer_shows, may_have_rescued};
-use super::optimize::{Followed, PATIENCE};
+use super::optimize::{Followed, Optimized, PATIENCE};
 use super::revision::{Plan, Revision, extends};
 use crate::delta::log::actions::{Add, object_path};
 use crate::delta::{CommitOutcome, Definition, Table, disk_failure};
@@ -37,14 +37,10 @@ pub struct Rewrite<'a> {
     pub progress: Option<&'a Meter>,
 }
 
-#[derive(Default)]
 pub struct Rewritten {
     /// In words.
     pub changes: Vec<String>,
-    pub files_before: u64,
-    pub bytes_before: u64,
-    pub files_after: u64,
-    pub bytes_after: u64,
+    pub files: Optimized,
 }
 
 /// The copies that one plan has led to.
@@ -106,8 +102,8 @@ impl Table {
             let files = self.choose_files(work, &from, rewrite).await?;
             if rewrite.is_rehearsal {
                 let (changes, bytes_before) = (work.plan.changes.clone(), files.iter().map(|file| file.size).sum());
-                let rewritten =
-                    Rewritten { changes, files_before: files.len() as u64, bytes_before, ..Rewritten::default() };
+                let counts = Optimized { files_before: files.len() as u64, bytes_before, ..Optimized::default() };
+                let rewritten = Rewritten { changes, files: counts };
                 return Ok(Some(rewritten).filter(|_| !files.is_empty() || !from.same_layout(&work.plan.conversion.to)));
             }
             if work.plan.is_whole || work.moves_values {
@@ -243,13 +239,7 @@ impl Table {
         if !lost.is_empty() || !matches!(self.commit(&proposal).await?, CommitOutcome::Committed(_)) {
             return Ok(None);
         }
-        Ok(Some(Rewritten {
-            changes: std::mem::take(&mut work.plan.changes),
-            files_before: outcome.files_before,
-            bytes_before: outcome.bytes_before,
-            files_after: outcome.files_after,
-            bytes_after: outcome.bytes_after,
-        }))
+        Ok(Some(Rewritten { changes: std::mem::take(&mut work.plan.changes), files: outcome }))
     }
 }
 

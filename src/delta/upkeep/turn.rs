@@ -28,6 +28,7 @@ impl Table {
         self.turn_given = now;
         Ok(self.commit(&request).await? != CommitOutcome::Stale(Stale::Positions))
     }
+
     /// Each request is waited for once, so a compaction that has died costs one turn.
     pub(in crate::delta) async fn give_way(&mut self) -> Result<()> {
         let asked = |table: &Self| table.stored(TableField::Turn).unwrap_or(0);

@@ -22,6 +22,7 @@ use futures::stream::{self, FuturesOrdered};
 use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
 
 use self::file::{Encoder, File, RowGroup};
+pub use self::footer::calendar;
 use self::partition::Key;
 pub use self::partition::Split;
 pub use self::spool::Spool;

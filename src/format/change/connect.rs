@@ -40,6 +40,7 @@ impl Shapes {
     pub fn new(cdc: Cdc) -> Self {
         Self(Mutex::default(), cdc)
     }
+
     fn known(&self, block: &[u8]) -> Option<Arc<Shape>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).0.get(block).cloned()
     }
@@ -129,7 +130,7 @@ impl Shape {
         }
         let mut plain = Object::default();
         for field in self.converts.then(|| members(record).ok())?? {
-            let column = Column::find(columns, &field.name).map(|index| &columns[index]);
+            let column = Column::named(columns, &field.name);
             let converted = match (self.nested.get(&*field.name), self.logical.get(&*field.name)) {
                 (Some(inner), _) => inner.convert(field.value, column.map_or(&[], |it| it.kind.members())),
                 (_, Some(logical)) => {
@@ -150,6 +151,7 @@ fn innermost(field: &Value) -> &Value {
 
 /// Names a string that stands for values of several types.
 pub const ANY_JSON: &str = "alluvium.AnyJson";
+
 fn column_of(name: &str, field: &Value, kind: Type, logical: Logical) -> Column {
     let mut column = Column::of_field(name, kind);
     column.notes_mut().former_names = serde_json::from_value(field["aliases"].clone()).unwrap_or_default();
@@ -163,6 +165,7 @@ fn column_of(name: &str, field: &Value, kind: Type, logical: Logical) -> Column 
     }
     column
 }
+
 fn is_unsigned_bigint(kind: &str) -> bool {
     let kind = kind.to_ascii_uppercase();
     kind.starts_with("BIGINT") && (kind.contains("UNSIGNED") || kind.contains("ZEROFILL"))

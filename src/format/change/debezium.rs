@@ -96,6 +96,7 @@ impl<'a> Payload<'a> {
         time.saturating_mul(10i64.pow(scale as u32))
             .saturating_add(self.source.get(Field::Row).and_then(integer).unwrap_or(0))
     }
+
     fn is_heartbeat(&self) -> bool {
         self.has != 0 && self.has & !(1 << Part::Millis as u32 | 1 << Part::FinerTime as u32) == 0
     }

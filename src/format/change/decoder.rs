@@ -111,7 +111,6 @@ impl ChangeDecoder {
             let mut special: Vec<_> =
                 own.chain(made.iter().map(|(_, row)| row)).flat_map(|row| mongo::columns(row)).collect();
             // One document's value says nothing against the column that another's has made.
-
             let mut met = BTreeSet::new();
             special.retain(|it| {
                 Column::find(&self.read.target.columns, it.field()).is_none() && met.insert(fold_name(&it.name))
@@ -229,6 +228,7 @@ async fn key_events(
     }
     Ok(Some(KeyedEvents { target, actions, hashes, seen }))
 }
+
 /// Settles the table's key, and adds the deletes that follow from it.
 fn with_key(mut events: Events, mut table: Destination) -> Result<(Events, Arc<Destination>)> {
     if table.options.is_keyed() {

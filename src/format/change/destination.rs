@@ -40,7 +40,7 @@ impl Destination {
 
     /// The other names that a top-level column's field has, or has had.
     pub(super) fn aliases_of(&self, name: &str) -> Vec<String> {
-        let stored = Column::find(&self.columns, name).map(|index| &self.columns[index]);
+        let stored = Column::named(&self.columns, name);
         let mut aliases = Vec::from_iter(stored.iter().flat_map(|it| it.notes.aliases().chain([&it.name])).cloned());
         for rename in &self.options.renames {
             if let [old] = &rename.old[..]

@@ -119,7 +119,7 @@ impl Dialect for ReadEvents {
 
     fn complete(&self, index: usize, earlier: &Row) -> Made {
         let (missing, columns) = (self.missing(index), &self.target.columns);
-        let stored = missing.iter().filter_map(|field| Some(columns[Column::find(columns, field)?].name.clone()));
+        let stored = missing.iter().filter_map(|field| Some(Column::named(columns, field)?.name.clone()));
         let earlier = self.text(earlier, Some(&Vec::from_iter(stored.chain(missing.iter().cloned()))));
         self.made(index, toast::complete(self.sent(index), missing, &earlier, columns)?, missing)
     }

@@ -36,13 +36,8 @@ impl Signs {
         }
     }
 }
-impl ReadEvents {
-    /// The events that are the table's own, each with its index.
-    fn accepted(&self) -> impl DoubleEndedIterator<Item = (usize, &ChangeEvent, &Action)> {
-        let all = (0..self.events.len()).map(|index| (index, &self.events[index], &self.actions[index]));
-        all.filter(|(_, event, action)| action.row().is_some() && !event.is_redriven && event.is_event())
-    }
 
+impl ReadEvents {
     /// The table's keying with the hints that these events give.
     pub(super) fn hinted(&self, signs: &Signs, batch: &ChangeBatch, timeline: &Timeline, columns: &[Column]) -> Keying {
         let (mut keying, mut shapes, mut filled) = (self.table.keying.clone(), Vec::new(), BTreeSet::new());
@@ -70,8 +65,9 @@ impl ReadEvents {
             };
             let is_first = self.table.columns.is_empty() && shapes.is_empty();
             shapes.push(Arc::as_ptr(shape));
-            for column in shape.columns.iter().filter_map(|sent| Some((sent, Column::find(columns, sent.field())?))) {
-                let (sent, column) = (column.0, &columns[column.1]);
+            for (sent, column) in
+                shape.columns.iter().filter_map(|sent| Some((sent, Column::named(columns, sent.field())?)))
+            {
                 let is_successor = columns.iter().any(|old| old.notes.successor.as_ref() == Some(&column.name));
                 let is_new = filled.insert(&column.name) && Column::find(&self.table.columns, &column.name).is_none();
                 if is_new && !is_first && !is_successor && shape.filled.iter().any(|name| name == sent.field()) {
@@ -85,8 +81,18 @@ impl ReadEvents {
 
     /// An event's row has all of its table's columns. Notes which have gone, and which came as they went.
     pub(super) fn note_gone_columns(&self, columns: &mut [Column]) {
-        let whole = || self.accepted().filter(|(_, event, _)| event.style == Some(Style::Enveloped));
-        let sent = |(_, _, action): (usize, &ChangeEvent, &Action)| -> BTreeSet<usize> {
+        if self.table.keying.style != Some(Style::Enveloped) {
+            return;
+        }
+        let is_whole = |index: &usize| {
+            let event = &self.events[*index];
+            self.actions[*index].row().is_some()
+                && !event.is_redriven
+                && event.is_event()
+                && event.style == Some(Style::Enveloped)
+        };
+        let whole = || (0..self.events.len()).filter(is_whole).map(|index| &self.actions[index]);
+        let sent = |action: &Action| -> BTreeSet<usize> {
             let fields = action.row().and_then(|row| members(row).ok()).unwrap_or_default();
             let missing = if let Action::Complete(_, missing) = action { &missing[..] } else { &[] };
             let names = fields.iter().map(|field| &*field.name).chain(missing.iter().map(String::as_str));

@@ -6,6 +6,7 @@ use super::{Body, ChangeEvent, Destination, Events, mongo};
 use crate::format::Cdc;
 use crate::json::{member, members};
 use crate::model::{Keying, ROW_HASH, Style, column_name, fold_name, fold_names};
+use crate::schema::Rename;
 
 /// The field that Debezium's topic router adds to the keys of the tables that it merges.
 pub const PHYSICAL_TABLE: &str = "__dbz__physicalTableIdentifier";
@@ -51,13 +52,12 @@ pub fn keying(changes: &Events, table: &Destination) -> Keying {
         }
         .or(is_keyless.then(|| vec![ROW_HASH.to_owned()]))
         .unwrap_or_default();
-        for (name, rename) in keying.key.iter_mut().filter_map(|name| {
-            let renames = options.renames.iter().filter(|_| table.columns.is_empty());
-            let rename =
-                renames.into_iter().find(|it| matches!(&it.old[..], [old] if fold_name(old) == fold_name(name)))?;
-            Some((name, rename))
-        }) {
-            name.clone_from(&rename.new);
+        // A new table has its key's new names from the start.
+        for name in keying.key.iter_mut().filter(|_| table.columns.is_empty()) {
+            let is_old = |rename: &&Rename| matches!(&rename.old[..], [old] if fold_name(old) == fold_name(name));
+            if let Some(rename) = options.renames.iter().find(is_old) {
+                name.clone_from(&rename.new);
+            }
         }
     }
 

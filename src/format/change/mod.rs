@@ -39,7 +39,7 @@ pub use self::destination::Destination;
 pub use self::folded::{Folded, Outcome};
 use self::keys::Action;
 pub use self::logical::Decimals;
-pub use self::mongo::DOCUMENT;
+pub use self::mongo::{DOCUMENT, ID as DOCUMENT_ID};
 pub use self::parser::{Parsed, Parser};
 pub(super) use self::rescued::restored;
 use super::rules::Subject;
@@ -48,6 +48,9 @@ use super::{Expression, Options};
 use crate::json::{member, members};
 use crate::merge::Traits;
 use crate::model::{Batch, Logged, Message, Order, Rank, Style, Wrapping};
+
+/// An expression that names one of these is about a change event, and not about its row.
+pub(super) const EVENT_FIELDS: [&str; 4] = ["op", "source", "before", "after"];
 
 /// The names by which a change finds its table.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -218,7 +221,7 @@ impl ChangeEvent {
     /// Whether `--where` is about the event, and not about its row.
     fn is_filtered_whole(&self, filter: &Expression) -> bool {
         matches!(self.style, Some(Style::Enveloped | Style::Documents))
-            && ["op", "source", "before", "after"].into_iter().any(|field| filter.names(field))
+            && EVENT_FIELDS.into_iter().any(|field| filter.names(field))
     }
 
     /// False if `--where` is about the event, and does not match it.

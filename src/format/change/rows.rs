@@ -140,14 +140,14 @@ impl Decoding<'_> {
         keys: &Keys,
         actions: &mut [Action],
     ) -> Result<Option<Vec<Option<KeyHash>>>> {
+        let settled = self.target.columns.iter().find_map(|column| column.notes.time_unit);
         let is_time = |column: &&Column| matches!(column.kind, Type::Timestamp | Type::TimestampNtz);
         let times: Vec<_> = self.target.columns.iter().filter(is_time).map(|column| fold_name(&column.name)).collect();
         let (mut rows, mut decoded) =
             (Rows::new(self.target, self.certainty, events.len()), Vec::with_capacity(events.len()));
         for (index, key) in keys.iter().enumerate().filter_map(|(index, key)| Some((index, key?))) {
             let extras = Extras { time_unit: events[index].extras(self.options, false).time_unit, ..Extras::default() };
-            let mut units = self.target.columns.iter().filter_map(|column| column.notes.time_unit);
-            let unit = units.find(|_| extras.time_unit == TimeUnit::Auto).unwrap_or(extras.time_unit);
+            let unit = settled.filter(|_| extras.time_unit == TimeUnit::Auto).unwrap_or(extras.time_unit);
             let finer = if times.is_empty() { Vec::new() } else { finer_than_micros(key, unit) };
             rows.take_cells();
             let why = if let Some(name) = finer.iter().find(|name| times.contains(&fold_name(name))) {

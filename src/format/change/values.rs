@@ -113,6 +113,7 @@ impl<'t> Values<'t> {
     pub fn get_any(&self, column: &str, aliases: &[String]) -> Option<&Value<'t>> {
         self.get(column).or_else(|| aliases.iter().find_map(|alias| self.get(alias)))
     }
+
     pub fn add(&mut self, value: &Value<'t>) {
         self.members.push(value.clone());
         self.is_rewritten = true;

@@ -68,13 +68,13 @@ impl Reshape {
                 self.drop.touches(&to.name) || sources.iter().any(|it| self.drop.touches(&self.from[*it].name));
             let is_plain = !is_partitioning && (!loses_field || to.name == RESCUED);
             let sources = if to.name == RESCUED && loses_field { &[] } else { &sources[..] };
-            cast::member(rows.columns(), &self.from, sources, to, count).filter(|_| is_plain)
+            is_plain.then(|| cast::member(rows.columns(), &self.from, sources, to, count))?
         };
         let mut values: Vec<_> = self.sources.iter().zip(&self.to).map(cast).collect();
         let rescued = rows.column_by_name(RESCUED).and_then(|values| values.as_string_opt::<i32>());
         let rescued = rescued.filter(|_| !self.drop.touches(RESCUED));
-        let is_read =
-            |row: &u32| values.iter().any(Option::is_none) || rescued.is_some_and(|it| it.is_valid(*row as usize));
+        let reads_all = values.iter().any(Option::is_none);
+        let is_read = |row: &u32| reads_all || rescued.is_some_and(|it| it.is_valid(*row as usize));
         let read: Vec<u32> = (0..count as u32).filter(is_read).collect();
         if !read.is_empty() {
             // The columns that no cast has made, and those that a rescued value may be for.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::json::{Cursor, Number, Syntax, minify_into, non_finite};
-use crate::model::{DateOrder, MAX_NAME_BYTES, TimeUnit, Type};
+use crate::model::{MAX_NAME_BYTES, TimeUnit, Type};
 use crate::schema::{Builder, Fields, Found, STEP, SchemaChanges, Target, Values, time};
 
 /// Bounds the warnings about input whose field names never repeat.
@@ -367,6 +367,7 @@ impl Reader<'_> {
             self.workspace.remarks.insert(remark);
         }
     }
+
     fn rescue(&mut self, path: &str, start: usize) {
         let path = serde_json::Value::String(self.path(path)).to_string();
         let rescued = &mut self.workspace.rescued;
@@ -400,12 +401,12 @@ impl Reader<'_> {
 
 /// The option that would say how to read a time, if its column has not settled that.
 pub fn unsettled_by(builder: &Builder, text: &[u8], takes_numbers: bool, unit: TimeUnit) -> Option<&'static str> {
-    let is_time = |order| time::may_need_order(text) && time::timestamp(text, Some(order)).is_some();
-    if builder.column.notes.date_order.is_none() && (is_time(DateOrder::Dmy) || is_time(DateOrder::Mdy)) {
+    if builder.column.notes.date_order.is_none() && time::orders(text).next().is_some() {
         return Some("--date-order");
     }
     (takes_numbers && builder.unit(unit).is_none() && Number::in_string(text).is_some()).then_some("--time-unit")
 }
+
 /// The start of some input, safe to put on one line of a log.
 fn excerpt(text: &[u8]) -> String {
     let text = String::from_utf8_lossy(&text[..text.len().min(400)]);

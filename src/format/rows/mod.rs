@@ -35,7 +35,6 @@ pub struct Rows<'t> {
     fields: Fields,
     length: usize,
     workspace: Workspace,
-
     rescue_column: Option<usize>,
     source_column: Option<usize>,
     ds_column: Option<usize>,
@@ -112,7 +111,6 @@ impl<'t> Rows<'t> {
 
     pub fn truncate(&mut self, length: usize) {
         self.fields.truncate(length);
-
         self.length = length;
     }
 

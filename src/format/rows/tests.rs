@@ -168,7 +168,8 @@ fn inferred_columns_hold_every_record_that_they_were_inferred_from() {
         };
         let records = [record(), record(), record()];
         let mut inferred = target(&[], SchemaChanges::Add);
-        inferred.infer(records.iter().map(Vec::as_slice));
+        records.iter().for_each(|record| assert!(inferred.observe(record)));
+        inferred.refresh();
         let columns = [inferred.columns, vec![Column::new("_rescued_data", Type::String)]].concat();
         let (rows, taken) = decode(&records, &target(&columns, SchemaChanges::Add));
         assert_eq!(taken, [true; 3], "seed {seed}");

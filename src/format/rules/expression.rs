@@ -81,6 +81,7 @@ fn compared(ast: &Ast) -> Vec<[Vec<String>; 2]> {
         _ => Vec::new(),
     }
 }
+
 /// Whether an index or a slice, which are the numbers outside quotes, could overflow JMESPath's 32 bits.
 fn has_large_index(text: &str) -> bool {
     let (mut bare, mut quote, mut characters) = (String::new(), None, text.chars());
@@ -120,6 +121,7 @@ impl Expression {
     pub fn quotes(&self, name: &str) -> bool {
         self.compiled.as_str().contains(&format!("\"{name}\""))
     }
+
     pub fn names(&self, field: &str) -> bool {
         self.fields.iter().any(|path| path.first().is_some_and(|name| name == field))
     }

@@ -20,7 +20,7 @@ use crate::json::{Object, member, members, minify_into, quote};
 use crate::model::{Provenance, fold_name};
 
 /// Stands for the message's own details, as in `kafka.offset`.
-const KAFKA: &str = "kafka";
+pub const KAFKA: &str = "kafka";
 
 #[derive(Clone, Debug)]
 pub struct Transform {

@@ -56,6 +56,7 @@ impl Cloud {
             table.rewrite(&rewrite).await.unwrap();
         }
     }
+
     async fn letters(&self) -> Vec<String> {
         let (mut letters, mut texts) = (DeadLetters::read(self.store("_dead_letters")).await.unwrap(), Vec::new());
         while let Some(reader) = &mut letters
@@ -147,6 +148,7 @@ fn a_mirror_ends_equal_to_its_database_whatever_fails() {
 fn a_key_that_widens_keeps_its_markers_and_waits_after_a_conflict() {
     [27, 255].into_iter().for_each(|seed| drop(run(seed, upserts::simulate)));
 }
+
 #[test]
 fn each_keys_order_survives_reshards_whatever_fails() {
     seeds().for_each(|seed| drop(run(seed, kinesis::simulate)));

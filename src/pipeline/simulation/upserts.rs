@@ -51,6 +51,7 @@ impl Database<'_> {
     fn spell(&self, id: u64) -> Value {
         if self.is_widening && id == KEYS - 1 { (id as f64 + 0.5).into() } else { id.into() }
     }
+
     fn change(&mut self) {
         let pick = |count| self.world.random() % count;
         (self.lsn, self.millis) = (self.lsn + 8, self.millis + 1);
@@ -123,6 +124,7 @@ fn with_doubles(mut row: Value) -> Value {
     values.filter(|value| value.is_number()).for_each(|value| *value = value.as_f64().into());
     row
 }
+
 pub async fn simulate(cloud: &Cloud) {
     let world = &cloud.world;
     let pick = |count: u64| world.random() % count;

@@ -132,6 +132,7 @@ impl Builder {
         let order = self.column.notes.date_order;
         read(text, order).filter(|_| !self.may_settle || order.is_some() || time::order_shown(text).is_none())
     }
+
     /// `text` is a string's content.
     pub fn push_text(&mut self, text: &[u8], unit: TimeUnit) -> bool {
         let as_number =

@@ -123,6 +123,7 @@ impl Builder {
             _ => {}
         }
     }
+
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.nulls.len()
@@ -224,6 +225,7 @@ impl Builder {
             _ => None,
         }
     }
+
     pub fn finish(mut self, length: usize) -> Result<ArrayRef> {
         self.pad(length);
         let nulls = self.nulls.finish();

@@ -88,6 +88,7 @@ impl KeyIndex {
         rows.retain(|_, rows| !rows.is_empty());
         Ok(rows)
     }
+
     /// A truncate has no key. If it comes before the table has one, every row is older than it.
     pub async fn truncate_unkeyed(table: &Table, proposal: &mut Proposal, floor: Rank) -> Result<()> {
         proposal.is_exclusive = true;

@@ -60,8 +60,7 @@ impl KeyIndex {
             self.budgets.workspace.acquire(unread.iter().map(|(file, ..)| file.size as usize * 8).sum()).await;
         let projection = Arc::new(load::projection(table.existing()?, &self.key)?);
         let (store, files, columns) = (&self.store, &mut self.files, &table.existing()?.columns);
-        let key =
-            Vec::from_iter(self.key.iter().filter_map(|name| Some(columns[Column::find(columns, name)?].clone())));
+        let key = Vec::from_iter(self.key.iter().filter_map(|name| Column::named(columns, name).cloned()));
         let open = |(file, slot, mask): (Add, _, _)| {
             let loading = Loading { file: file.clone(), slot, mask, projection: projection.clone(), key: key.clone() };
             async move { anyhow::Ok((file, slot, loading.open(store.clone()).await?)) }

@@ -112,7 +112,7 @@ impl KeyIndex {
         let columns = table.definition().map_or(&[][..], |definition| &definition.columns);
         let types: Vec<_> = key
             .iter()
-            .filter_map(|name| Column::at(columns, std::slice::from_ref(name)))
+            .filter_map(|name| Column::named(columns, name))
             .map(|column| (column.kind.clone(), column.notes.former_types.clone()))
             .collect();
         let is_outdated = self.table != id || self.key != key || self.types != types || self.version > table.version();
@@ -176,6 +176,7 @@ impl KeyIndex {
     pub fn run(table: &Table) -> Option<Run> {
         order::run(table)
     }
+
     /// The ranks that these markers have, of those that there are.
     pub async fn marked(&self, markers: &[KeyHash]) -> Result<HashMap<KeyHash, Rank>> {
         let key_states = markers.iter().zip(self.key_states(markers).await?);

@@ -12,6 +12,7 @@ const EXPIRED: [TableField; 3] = [TableField::ExpiredPosition, TableField::Expir
 const EPOCH: [EpochField; 4] = [EpochField::Position, EpochField::Time, EpochField::Server, EpochField::Arrival];
 
 const RUN: [TableField; 3] = [TableField::RunPosition, TableField::RunEmitted, TableField::RunSnapshot];
+
 fn some(number: Option<i64>) -> Option<i64> {
     number.filter(|number| *number != NONE)
 }

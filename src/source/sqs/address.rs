@@ -58,6 +58,7 @@ impl Address {
             && agree(self.region.clone(), other.region.clone())
             && agree(account(self), account(other))
     }
+
     pub fn is_fifo(&self) -> bool {
         is_fifo(&self.name)
     }

@@ -37,6 +37,7 @@ impl Held {
     pub fn release_all(&mut self) -> Vec<String> {
         std::mem::take(&mut self.0).into_values().filter_map(|lease| lease.receipt).collect()
     }
+
     /// The receipts of the messages that will show within half of `margin`, and of those that will
     /// soon after, so that calls are full. They are taken to be hidden for `extension` from now.
     pub fn expiring(&mut self, now: Instant, margin: Duration, extension: Duration) -> Vec<String> {

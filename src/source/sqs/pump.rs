@@ -129,41 +129,41 @@ impl Pump {
                 _ => None,
             };
             tokio::select! {
-                            biased;
-                            command = commands.recv(), if is_open => match command {
-                                Some(Command::Taken(count, bytes)) => self.buffered = (self.buffered.0 - count, self.buffered.1 - bytes),
-                                Some(Command::Committed(ids)) => {
-                                    let receipts = self.held.release(&ids);
-                                    self.let_go(Update::Delete, receipts);
-                                }
-                                Some(Command::Stop) => self.stop(),
-                                Some(Command::Close) | None => {
-                                    is_open = false;
-            if self.settings.gives_back {
-                let receipts = self.held.release_all();
-                self.let_go(Update::GiveBack, receipts);
-            }
-                                    self.end(Output::End);
-                                }
-                            },
-                            _ = leases.tick(), if is_open => {
-                                for ten in self.held.expiring(Instant::now(), margin, self.settings.extension()).chunks(BATCH) {
-                                    self.waiting_updates.push_front((Update::Extend, ten.to_vec()));
-                                }
-                            }
-                            Some(done) = self.updates.join_next() => match done {
-                                Ok((update, count, failure)) => self.updated(update, count, failure),
-                                Err(error) => return self.end(Output::Failed(error.into())),
-                            },
-                            Some(answer) = self.receives.join_next() => match answer {
-                                Ok(answer) => self.answered(answer),
-                                Err(error) => self.end(Output::Failed(error.into())),
-                            },
-                            () = sleep_until(wake.unwrap_or_else(Instant::now)), if wake.is_some() => match self.state {
-                                State::Stopping(_) => self.end(Output::End),
-                                _ => self.state = State::Receiving,
-                            }
+                biased;
+                command = commands.recv(), if is_open => match command {
+                    Some(Command::Taken(count, bytes)) => self.buffered = (self.buffered.0 - count, self.buffered.1 - bytes),
+                    Some(Command::Committed(ids)) => {
+                        let receipts = self.held.release(&ids);
+                        self.let_go(Update::Delete, receipts);
+                    }
+                    Some(Command::Stop) => self.stop(),
+                    Some(Command::Close) | None => {
+                        is_open = false;
+                        if self.settings.gives_back {
+                            let receipts = self.held.release_all();
+                            self.let_go(Update::GiveBack, receipts);
                         }
+                        self.end(Output::End);
+                    }
+                },
+                _ = leases.tick(), if is_open => {
+                    for ten in self.held.expiring(Instant::now(), margin, self.settings.extension()).chunks(BATCH) {
+                        self.waiting_updates.push_front((Update::Extend, ten.to_vec()));
+                    }
+                }
+                Some(done) = self.updates.join_next() => match done {
+                    Ok((update, count, failure)) => self.updated(update, count, failure),
+                    Err(error) => return self.end(Output::Failed(error.into())),
+                },
+                Some(answer) = self.receives.join_next() => match answer {
+                    Ok(answer) => self.answered(answer),
+                    Err(error) => self.end(Output::Failed(error.into())),
+                },
+                () = sleep_until(wake.unwrap_or_else(Instant::now)), if wake.is_some() => match self.state {
+                    State::Stopping(_) => self.end(Output::End),
+                    _ => self.state = State::Receiving,
+                }
+            }
         }
     }
 
@@ -171,6 +171,7 @@ impl Pump {
         self.deleting += receipts.len();
         self.waiting_updates.extend(receipts.chunks(BATCH).map(|ten| (update, ten.to_vec())));
     }
+
     fn send(&self, output: Output) {
         // Nobody listens once the source has been dropped.
         let _ = self.output.send(output);
