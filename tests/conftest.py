@@ -3,7 +3,8 @@ import uuid
 
 import boto3
 import pytest
-from support import servers
+from support import postgres, servers
+from support.database import Database
 from support.function import Function
 from support.kafka import Cluster
 from support.program import Program
@@ -91,3 +92,16 @@ def function(alluvium):
 def cluster():
     with Cluster() as cluster:
         yield cluster
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with postgres.own_server() as server:
+        yield server
+
+
+@pytest.fixture
+def db(postgres_server, alluvium):
+    database = Database(postgres_server, alluvium)
+    yield database
+    database.drop()

@@ -8,7 +8,7 @@ use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcomm
 use super::logging::LogFormat;
 use super::options::{PipelineOptions, UpkeepOptions};
 use super::source::{Address, SourceOptions};
-use super::{exit_for, exit_on, plan, rewrite, run, status, upkeep, values};
+use super::{detach, exit_for, exit_on, plan, rewrite, run, status, upkeep, values};
 use crate::delta::Location;
 use crate::model::{Timestamp, is_near_miss};
 
@@ -56,6 +56,9 @@ pub enum Command {
         after_help = "Examples:\n  alluvium vacuum lake/orders --dry-run\n  alluvium vacuum lake/orders --dead-letter-retention 30d"
     )]
     Vacuum(upkeep::Vacuum),
+    /// Remove the slot and the publication that a PostgreSQL mirror has made
+    #[command(after_help = "Example:\n  alluvium detach postgres://app@db/shop 's3://lake/{schema}/{table}'")]
+    Detach(detach::Arguments),
     /// Work out the monthly bill for a workload, and the settings to use
     #[command(after_help = "Example:\n  alluvium plan --rate 200 --size 1KiB --freshness 2m")]
     Plan(plan::Arguments),
@@ -67,7 +70,8 @@ pub enum Command {
 const INGEST_EXAMPLES: &str = "Examples:
   alluvium ingest orders.jsonl lake/orders
   alluvium ingest exports/ s3://lake/orders --partition-by 'day=date(placed_at)'
-  alluvium ingest sqs://orders s3://lake/orders --envelope sns
+  alluvium ingest postgres://app@db/shop 's3://lake/{schema}/{table}'
+alluvium ingest sqs://orders s3://lake/orders --envelope sns
   alluvium ingest kinesis://clicks s3://lake/clicks --from latest --metrics 127.0.0.1:9464
   alluvium ingest 'kafka://broker:9092/^pg[.].*' 's3://lake/{db}/{schema}/{table}' --cdc debezium
   tail -F app.log | alluvium ingest - lake/logs --flush-interval 10s";
@@ -87,7 +91,8 @@ const REWRITE_EXAMPLES: &str = "Examples:
 #[derive(Args)]
 pub struct Ingest {
     /// A file, a folder, - for standard input, a queue (sqs://NAME, its URL or its ARN),
-    /// streams (kinesis://NAME[,...] or an ARN), or topics (kafka://HOST:PORT[,...]/TOPIC[,...])
+    /// streams (kinesis://NAME[,...] or an ARN), topics (kafka://HOST:PORT[,...]/TOPIC[,...]), or a
+    /// database (postgres://USER@HOST/DATABASE)
     #[arg(value_parser = OsStringValueParser::new().try_map(Address::parse))]
     pub source: Address,
 

@@ -14,9 +14,16 @@ use crate::pipeline::{Config, Intent, Pipeline};
 use crate::runtime::allocator;
 
 impl Ingest {
+    /// With the options that its source implies.
+    pub fn completed(mut self) -> Self {
+        if self.source.is_database() {
+            self.pipeline.take_changes();
+        }
+        self
+    }
     /// Options that cannot be used together, if any were.
     pub fn conflict(&self) -> Option<&'static str> {
-        self.pipeline.conflict(&self.table).or(self.stream.conflict(&self.source))
+        self.stream.conflict_among(&self.source, &self.table, &self.pipeline)
     }
 
     pub fn config(&self) -> Config {

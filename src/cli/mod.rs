@@ -3,6 +3,7 @@
 mod args;
 mod aws;
 mod ddl;
+mod detach;
 mod ingest;
 mod logging;
 mod metrics;
@@ -37,7 +38,7 @@ pub use self::options::{PipelineOptions, UpkeepOptions};
 pub use self::redact::redact;
 pub use self::report::details;
 pub use self::session::Session;
-pub use self::source::SourceOptions;
+pub use self::source::{Address as SourceAddress, SourceOptions};
 
 #[cfg(any(test, feature = "fuzz"))]
 pub use self::{args::Ingest, run::parse as parse_pipelines};
@@ -46,7 +47,8 @@ pub fn main() -> ExitCode {
     let cli = Cli::from_process();
     let format = cli.log_format;
     match cli.command {
-        Command::Ingest(arguments) => run_to_exit(format, ingest::run(*arguments)),
+        Command::Ingest(arguments) => run_to_exit(format, ingest::run(arguments.completed())),
+        Command::Detach(arguments) => run_to_exit(format, detach::run(arguments)),
         Command::Run(arguments) => {
             let file = arguments.read();
             run_to_exit(file.log_format().unwrap_or(format), file.run())

@@ -234,6 +234,18 @@ impl PipelineOptions {
         self.written.0.options.insert("envelope".to_owned(), vec!["sns,records".to_owned()]);
     }
 
+    /// For a database as the source. Its dead letters are spelled as Debezium's events, so a redrive reads them as such.
+    pub fn take_changes(&mut self) {
+        self.cdc = Some(Cdc::Debezium);
+        self.written.0.options.insert("cdc".to_owned(), vec!["debezium".to_owned()]);
+    }
+
+    /// What a database as the source has no use for, and would seem to have obeyed.
+    pub fn conflict_with_database(&self) -> Option<&'static str> {
+        let decodes =
+            self.format != Format::Json || self.envelope.flatten().is_some() || self.schema_registry.is_some();
+        decodes.then_some("a database gives typed rows; leave out --format, --envelope and --schema-registry")
+    }
     /// These, with what decides the rows taken from a recipe.
     pub fn with_recipe(&self, recipe: &Recipe) -> anyhow::Result<Self> {
         Ok(Self {

@@ -71,7 +71,8 @@ pub async fn run(arguments: Arguments) -> Result<()> {
         (!is_plain && common.table.template.is_some()).then_some("columns are changed in one table at a time; name it"),
     );
     let (types, time_unit) = (schema.unwrap_or_default(), time_unit.filter(|unit| *unit != TimeUnit::Auto));
-    let revision = &Revision { renames: rename, types, drops, partitions: partition_by, time_unit, date_order };
+    let revision =
+        &Revision { migrate: None, renames: rename, types, drops, partitions: partition_by, time_unit, date_order };
     let (session, report) = common.start()?;
     allocator::bound(memory.0);
     let packing = Packing { file_bytes: FILE_BYTES, effort: Effort::Full, memory: memory.spare() / 4 * 3 };

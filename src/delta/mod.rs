@@ -43,6 +43,10 @@ use crate::runtime::World;
 pub const NOTES: &str = "_delta_log/.alluvium";
 const FORMAT_1_NOTES: &str = "_alluvium";
 
+/// Where a database's source keeps what it knows of the tables that it reads.
+pub fn catalog_path(id: i64) -> String {
+    format!("{NOTES}/catalog-{id:016x}.json.zst")
+}
 pub struct Table {
     pub log: Log,
     /// Above zero while other writers have been met lately.

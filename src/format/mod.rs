@@ -7,6 +7,7 @@ mod envelope;
 mod inflate;
 mod letter;
 mod pattern;
+pub mod postgres;
 mod reshape;
 mod rows;
 mod rules;
@@ -19,13 +20,13 @@ use std::sync::Arc;
 pub use self::append::{Decoded, Retry, decode_rows, infer_schema};
 use self::change::Shape;
 pub use self::change::{
-    ChangeDecoder, ChangeEvent, DOCUMENT, DOCUMENT_ID, Decimals, Destination, Events, Folded, Outcome, Parsed, Parser,
-    Route,
+    ChangeDecoder, ChangeEvent, Copied, DOCUMENT, DOCUMENT_ID, Decimals, Destination, Events, Folded, Outcome, Parsed,
+    Parser, Reread, Route,
 };
 pub use self::envelope::Envelope;
 pub use self::inflate::{inflate, is_compressed};
 pub use self::pattern::{Naming, Pattern};
-pub use self::reshape::{Reshape, Setback};
+pub use self::reshape::{Migration, Reshape, Setback};
 use self::rows::Extras;
 pub use self::rows::{Certainty, Remark};
 pub use self::rules::{Expression, Rules, Transform};

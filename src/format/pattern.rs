@@ -18,6 +18,11 @@ pub enum Naming {
     Nameless,
 }
 
+impl std::fmt::Display for Pattern {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:?}", self.0.pattern())
+    }
+}
 impl Pattern {
     pub fn new(text: &str) -> Self {
         Self(WildMatch::new(text))

@@ -1,6 +1,7 @@
 //! Catches a misspelt field in an option, before the flush that it would spoil has landed.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use anyhow::{Result, bail};
 
@@ -8,7 +9,7 @@ use super::change::{EVENT_FIELDS, Shapes};
 use super::rows::Refusal;
 use super::rules::KAFKA;
 use super::unpack::{Place, Rejected, Sink, Unpacker};
-use super::{Cdc, DropList, Options};
+use super::{Cdc, DropList, Options, Parser};
 use crate::json::{items, member, members, string};
 use crate::model::{Batch, Column, Partition, Recipe, fold_name, is_near_miss};
 use crate::schema::{DS, SOURCE};
@@ -132,6 +133,9 @@ impl Survey {
     }
 
     pub fn see(&mut self, batch: &Batch, options: &Options) {
+        if batch.origin.database().is_some() {
+            return self.see_database(batch, options);
+        }
         let (mut unpacker, blocks) = (Unpacker::new(options), Shapes::new(Cdc::Debezium));
         let mut sink = Surveying { survey: self, options, blocks, records: 0 };
         for index in 0..batch.messages.len() {
@@ -143,6 +147,16 @@ impl Survey {
         }
     }
 
+    /// A table's rows all have the same fields, so a few of a batch's stand for the rest.
+    fn see_database(&mut self, batch: &Batch, options: &Options) {
+        let sample =
+            Batch { messages: batch.messages.iter().take(Surveying::SAMPLE).copied().collect(), ..batch.clone() };
+        let Ok(parsed) = Parser::new(Arc::default()).parse(sample, 0) else { return };
+        let mut sink = Surveying { survey: self, options, blocks: Shapes::new(Cdc::Debezium), records: 0 };
+        for (index, event) in parsed.events.iter().enumerate() {
+            let _ = sink.record(&event.sample(), &Place::of(&parsed.batch, index));
+        }
+    }
     /// Fails if a field that no record has had was likely meant as something else. False if there was no record.
     pub fn judge(&self) -> Result<bool> {
         for mention @ Mention { option, path, opposite, .. } in self.unseen.iter().filter(|_| !self.paths.is_empty()) {

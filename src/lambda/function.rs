@@ -5,14 +5,14 @@ use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use tokio::time::{Instant, sleep_until, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use super::event::{Messages, Trigger};
 use super::metrics;
 use super::settings::Settings;
-use crate::cli::{Session, details};
+use crate::cli::{Session, SourceAddress, details};
 use crate::model::MessageId;
 use crate::pipeline::{Intent, Pipeline};
 use crate::source::Source;
@@ -48,6 +48,7 @@ impl Function {
                         .context("BUFFER_MORE_QUEUE_URL")?,
                 )
             }
+            None if settings.database.is_some() => Arc::new(NoQueue),
             None => {
                 tracing::info!("each invocation lands its trigger's batch, and takes 0 more messages");
                 Arc::new(NoQueue)
@@ -70,6 +71,15 @@ impl Function {
     pub async fn invoke(&mut self, trigger: Trigger, remaining: Duration) -> Result<()> {
         let started = Instant::now();
         let deadline = started + remaining - ANSWERING.min(remaining / 10);
+        if let Some(database) = self.settings.database.clone() {
+            ensure!(
+                matches!(trigger, Trigger::Schedule),
+                "with ALLUVIUM_SOURCE it takes only scheduled events; give the queue or the stream a function of its own"
+            );
+            let outcome = self.drain(&database, started + remaining / 3 * 2, deadline).await;
+            self.report(started);
+            return outcome;
+        }
         let (owed, source): (HashSet<_>, Box<dyn Source>) = match trigger {
             Trigger::Queue(batch) => (
                 batch.messages.iter().map(|message| MessageId::of(&message.id)).collect(),
@@ -118,6 +128,27 @@ impl Function {
         }
     }
 
+    /// What is left at `stop_at`, such as the rest of a long copy, is for the next invocation.
+    async fn drain(&mut self, database: &SourceAddress, stop_at: Instant, deadline: Instant) -> Result<()> {
+        let (Settings { options, table, config, .. }, stop) = (&self.settings, CancellationToken::new());
+        let source = options.source.open(database, table, &mut config.clone(), &self.session).await?;
+        self.pipeline.read_from(source, HashSet::new(), stop.clone());
+        let stopping = async {
+            sleep_until(stop_at).await;
+            tracing::info!("time is short, so the rest is left for the next invocation");
+            stop.cancel();
+            std::future::pending().await
+        };
+        let outcome = tokio::select! {
+            outcome = timeout_at(deadline, self.pipeline.catch_up_and_run()) => outcome,
+            never = stopping => never,
+        };
+        // No connection may be open when the instance is frozen.
+        self.pipeline.read_from(Box::new(self.source(Messages::default(), Duration::ZERO)), HashSet::new(), stop);
+        outcome.map_err(|_| {
+            anyhow!("the deadline came before the commit; nothing is lost; raise the function's time-out")
+        })?
+    }
     fn report(&self, started: Instant) {
         let summary = self.session.meter.take_summary(started.elapsed().as_secs_f64());
         tracing::info!(
@@ -128,7 +159,11 @@ impl Function {
         );
         let function = std::env::var("AWS_LAMBDA_FUNCTION_NAME").unwrap_or_default();
         // A log that cannot be written is no reason to have the messages sent again.
-        let _ = writeln!(std::io::stdout(), "{}", metrics::line(&summary, &function, self.session.world.now()));
+        let _ = writeln!(
+            std::io::stdout(),
+            "{}",
+            metrics::line(&summary, &self.session.meter.health(), &function, self.session.world.now())
+        );
     }
 
     fn source(&self, trigger: Messages, remaining: Duration) -> Sqs {

@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::error::{ContextKind, ContextValue};
 use clap::parser::ValueSource;
 use clap::{FromArgMatches, Parser};
 
-use crate::cli::{LogFormat, PipelineOptions, SourceOptions, UpkeepOptions, command, misspelt_variable, variable};
+use crate::cli::{
+    LogFormat, PipelineOptions, SourceAddress, SourceOptions, UpkeepOptions, command, misspelt_variable, variable,
+};
 use crate::pipeline::{Cadence, Config, Memory};
 use crate::source::sqs::Address;
 
@@ -30,6 +32,8 @@ pub struct Settings {
     pub table: crate::sink::Address,
     /// The queue to take more messages from, and the most to take in an invocation.
     pub buffer_more: Option<(Address, usize)>,
+    /// What each scheduled event drains.
+    pub database: Option<SourceAddress>,
 }
 
 fn text(name: &str) -> Result<Option<String>> {
@@ -51,9 +55,21 @@ impl Settings {
             Some(_) if is_set("envelope") => bail!("UNWRAP_SNS_ENVELOPE and ALLUVIUM_ENVELOPE are both set; keep one"),
             Some(_) => options.pipeline.unwrap_records_in_sns(),
         }
+        let parse = |url: String| SourceAddress::parse(url.into()).map_err(|why| anyhow!("ALLUVIUM_SOURCE: {why}"));
+        let database = text("ALLUVIUM_SOURCE")?.map(parse).transpose()?;
+        if let Some(source) = &database {
+            ensure!(
+                source.is_database(),
+                "ALLUVIUM_SOURCE is for a database; a queue or a stream comes by its trigger"
+            );
+            options.pipeline.take_changes();
+            (options.source.drain, options.source.database.is_scheduled) = (true, true);
+        }
         let mut config = options.pipeline.config(Some(&options.source));
-        (config.flush.cadence, config.table.upkeep) = (Cadence::Once, options.upkeep.schedule());
-        config.table.rewrites = false;
+        config.table.upkeep = options.upkeep.schedule();
+        if database.is_none() {
+            (config.flush.cadence, config.table.rewrites) = (Cadence::Once, false);
+        }
         if !is_set("flush_interval") {
             config.flush.interval = Duration::MAX;
         }
@@ -65,7 +81,11 @@ impl Settings {
         let table = text("DELTA_TABLE_URI")?
             .context("DELTA_TABLE_URI is not set; set it to the table, as s3://bucket/prefix")?;
         let table = table.parse().map_err(|why| anyhow!("DELTA_TABLE_URI is {table:?}: {why}"))?;
-        if let Some(conflict) = options.pipeline.conflict(&table) {
+        let conflict = match &database {
+            Some(source) => options.source.conflict_among(source, &table, &options.pipeline),
+            None => options.pipeline.conflict(&table),
+        };
+        if let Some(conflict) = conflict {
             let word = |word: &str| word.strip_prefix("--").map_or_else(|| word.to_owned(), variable);
             bail!("{}", conflict.split(' ').map(word).collect::<Vec<_>>().join(" "));
         }
@@ -83,6 +103,7 @@ impl Settings {
             options,
             config,
             table,
+            database,
             buffer_more: queue.transpose()?.filter(|_| messages > 0).map(|queue| (queue, messages)),
         })
     }

@@ -45,6 +45,8 @@ pub struct Traits {
     pub previous_commit: Option<i64>,
     /// It follows from a neighbour, and had no message of its own.
     pub is_implied: bool,
+    /// It is what the database had for its key when asked.
+    pub is_reread: bool,
     pub starts_snapshot: bool,
     pub ends_snapshot: bool,
     /// If it has no key: when the connector sent it, in nanoseconds. A statement's rows are each one later.

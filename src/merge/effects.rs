@@ -19,6 +19,8 @@ pub struct Fold {
     pub outdated: usize,
     /// By key. Until they are answered, the rest is void.
     pub lookups: BTreeMap<usize, Lookup>,
+    /// By key: a change whose row must be read from its database. These too make the rest void.
+    pub rereads: BTreeMap<usize, usize>,
     /// A key change's create has come without its delete.
     pub is_overtaken: bool,
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::order::Verdict;
 use super::{ChangeBatch, DeletedRow, Dialect, Effects, Fold, Known, Op, Row};
@@ -35,6 +35,10 @@ pub struct Folding<'a> {
     /// The rows that this flush's deletes removed, each with its entry in `effects.deleted`.
     pub vacated: HashMap<i64, (Current, usize)>,
     pub fold: Fold,
+    /// A deleted row, with the change that gives it a new key.
+    pub handed_on: Option<(usize, Current)>,
+    /// The keys that the database has been asked for.
+    pub reread: HashSet<usize>,
     /// A key change's create that is ahead of its delete, and its key's later changes.
     parked: BTreeMap<usize, Vec<usize>>,
     awaited: HashMap<i64, usize>,
@@ -64,13 +68,15 @@ impl ChangeBatch {
                 effects: Effects { timeline: known.timeline.clone(), ..Effects::default() },
                 ..Fold::default()
             },
+            handed_on: None,
+            reread: self.changes.iter().filter(|change| change.traits.is_reread).filter_map(|it| it.key).collect(),
             parked: BTreeMap::new(),
             awaited: HashMap::default(),
             held: BTreeMap::new(),
             incomplete: BTreeMap::new(),
         };
         let mut order: Vec<usize> = (0..self.changes.len()).collect();
-        if self.changes.iter().any(|change| change.order != Order::Kept) {
+        if self.changes.iter().any(|change| !change.order.is_kept()) {
             let by_position = self.changes.iter().any(|change| matches!(change.order, Order::Lost(_)))
                 && self.changes.iter().all(|change| change.rank.position.is_some() || change.traits.style.is_none());
             // Time comes first, so that an old log's changes come before a new one's.
@@ -108,6 +114,7 @@ impl Folding<'_> {
         }
         if let (Op::Partial(..), Some(key), Some(position)) = (&change.op, change.key, change.rank.position)
             && change.traits.is_create
+            && change.order != Order::Exact
             && self.vacated_at(position).is_none()
         {
             self.awaited.insert(position, key);
@@ -152,7 +159,7 @@ impl Folding<'_> {
         // A replayed truncate must not delete the rows of a later snapshot.
         let is_replay = self.floor.is_some_and(|floor| floor.position.is_some() && floor.position == rank.position);
         match self.judge(change, rank, None) {
-            _ if is_replay => return self.fold.outdated += 1,
+            _ if is_replay && order != Order::Exact => return self.fold.outdated += 1,
             Verdict::Outdated => return self.fold.outdated += 1,
             Verdict::InDoubt(why) if !self.batch.is_forced => {
                 return drop(self.fold.refused.insert(index, (rank, why.to_owned())));
@@ -174,7 +181,8 @@ impl Folding<'_> {
             Verdict::InDoubt(_) if self.batch.is_forced => rank.position = None,
             Verdict::InDoubt(why) => return Err(why.to_owned()),
             Verdict::Outdated => {
-                self.fold.outdated += usize::from(!is_unordered || !self.mend(index, key, rank)?);
+                let is_mended = is_unordered && self.mend(index, key, rank)?;
+                self.fold.outdated += usize::from(!is_mended && !change.traits.is_reread);
                 return Ok(());
             }
         }
@@ -187,6 +195,7 @@ impl Folding<'_> {
                 return Err(why);
             }
             Op::Delete => {
+                self.hand_on_row(index, key, rank);
                 self.set_one_of_two(index, key, rank, Current::Absent);
                 return Ok(());
             }
@@ -208,7 +217,8 @@ impl Folding<'_> {
 
     /// Makes a change's row its key's, and gives the rank that it is stored with.
     pub fn set(&mut self, index: usize, key: usize, rank: Rank, row: Current) -> Rank {
-        let (position, is_absent) = (rank.position, matches!(row, Current::Absent));
+        let position = rank.position.filter(|_| self.batch.changes[index].order != Order::Exact);
+        let is_absent = matches!(row, Current::Absent);
         let rank = self.accept(&self.batch.changes[index], rank, self.states[key].rank);
         let former = self.put(key, rank, row);
         if is_absent {

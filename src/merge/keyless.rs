@@ -5,7 +5,7 @@
 
 use super::fold::Current;
 use super::{Change, ChangeBatch, DeletedRow, Fold, Known, Op, Row};
-use crate::model::Rank;
+use crate::model::{Order, Rank};
 
 /// A connector sends one statement's rows within this many nanoseconds of each other, and takes longer to restart.
 const PAUSE: i64 = 2_000_000_000;
@@ -39,6 +39,9 @@ struct Equal {
     row: Current,
 }
 
+fn rank_of(change: &Change, known: &Known) -> Rank {
+    if change.order == Order::Exact { known.timeline.of_change(change.rank, change.logged) } else { change.rank }
+}
 impl ChangeBatch {
     pub fn fold_keyless(&self, known: &Known) -> Fold {
         let equal =
@@ -47,10 +50,10 @@ impl ChangeBatch {
         let (mut fold, mut floor) = (Fold::default(), known.floors.truncated);
         (fold.effects.timeline, fold.effects.run) = (known.timeline.clone(), known.run);
         for (index, change) in self.changes.iter().enumerate().filter(|(_, change)| !change.traits.is_implied) {
-            let rank = change.rank;
+            let (rank, is_exact) = (rank_of(change, known), change.order == Order::Exact);
             let is_truncated = floor.is_some_and(|floor| {
                 !rank.beats(floor, change.order)
-                    || (matches!(change.op, Op::Truncate) && rank.position == floor.position)
+                    || (matches!(change.op, Op::Truncate) && !is_exact && rank.position == floor.position)
             });
             let outcome = match (&change.op, change.key) {
                 (Op::Refuse(why) | Op::Misfit(why), _) => Err(why.as_str()),
@@ -60,7 +63,7 @@ impl ChangeBatch {
                     states.iter_mut().for_each(|equals| equals.retain(|equal| !rank.beats(equal.rank, change.order)));
                     Ok(true)
                 }
-                (Op::Put(_) | Op::Delete, Some(key)) => self.apply_to_equals(index, key, &mut states, &mut fold),
+                (Op::Put(_) | Op::Delete, Some(key)) => self.apply_to_equals(index, key, rank, &mut states, &mut fold),
                 _ => continue,
             };
             match outcome {
@@ -83,11 +86,12 @@ impl ChangeBatch {
         &self,
         index: usize,
         key: usize,
+        rank: Rank,
         states: &mut [Vec<Equal>],
         fold: &mut Fold,
     ) -> Result<bool, &str> {
         let (change, effects) = (&self.changes[index], &mut fold.effects);
-        let (rank, traits) = (change.rank, change.traits);
+        let traits = change.traits;
         // An update's `before` comes just ahead of it, as a delete.
         let old = match change.op {
             Op::Delete => Some(key),
@@ -99,13 +103,18 @@ impl ChangeBatch {
             let is_in_snapshot = equal.rank.is_snapshot && equal.rank.position > rank.position && rank.is_snapshot;
             rank.position.is_some() && (equal.rank.in_database() == rank.in_database() || is_in_snapshot)
         };
-        if equals.iter().rev().any(is_known) && !effects.run.is_some_and(|run| run.goes_on_with(change)) {
+        if change.order != Order::Exact
+            && equals.iter().rev().any(is_known)
+            && !effects.run.is_some_and(|run| run.goes_on_with(change))
+        {
             // What comes on the heels of a replay is one too.
             effects.run.iter_mut().for_each(|run| run.is_in_snapshot = false);
             return Ok(false);
         }
         // A snapshot's row stands for one that was there before it.
-        let is_replaced = |equal: &Equal| old.is_some() || (rank.is_snapshot && equal.rank.position < rank.position);
+        let is_replaced = |equal: &Equal| {
+            old.is_some() || (rank.is_snapshot && (equal.rank.epoch, equal.rank.position) < (rank.epoch, rank.position))
+        };
         let may_replace = old.is_some() || rank.is_snapshot;
         let found =
             may_replace.then(|| equals.iter().position(|it| !matches!(it.row, Current::Absent) && is_replaced(it)));

@@ -3,6 +3,7 @@
 mod change;
 mod displaced;
 mod effects;
+mod exact;
 mod fold;
 mod keyless;
 mod needs;

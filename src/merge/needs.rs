@@ -49,7 +49,7 @@ impl ChangeBatch {
         let needing = self.changes.iter().enumerate().filter(|(index, change)| {
             matches!(change.op, Op::Partial(..)) || (change.traits.is_create && !dialect.null_arrays(*index).is_empty())
         });
-        needing.filter_map(|(_, change)| change.rank.position).collect()
+        needing.filter_map(|(_, change)| change.rank.position.filter(|_| change.order != Order::Exact)).collect()
     }
 
     /// The positions to ask for in [`Known::vacated`], besides those of key changes.
@@ -78,7 +78,8 @@ impl ChangeBatch {
             let arrays = dialect.null_arrays(index);
             let is_vacating = matches!(change.op, Op::Delete)
                 && change.rank.position.is_some_and(|position| key_changes.contains(&position));
-            let mut is_wanted = !arrays.is_empty() || change.op.builds_on_row() || is_vacating;
+            let mut is_wanted =
+                !arrays.is_empty() || change.op.builds_on_row() || is_vacating || self.hands_on_row(index);
             wanted.columns.extend(arrays.into_iter().chain(change.op.missing().iter().cloned()));
             wanted.has_documents |= matches!(change.op, Op::Patch);
             if let Some(row) = state.rank.filter(|_| state.row.is_some()) {

@@ -87,6 +87,7 @@ impl Folding<'_> {
         let cutoff = self.known.forgotten_before;
         let is_replay = self.expired.is_some_and(|(floor, expired_at)| {
             rank.position.is_some()
+                && change.order != Order::Exact
                 && !Rank { arrival: i64::MIN, ..rank }.follows(floor)
                 && change.logged.time.unwrap_or(expired_at) < cutoff
         });

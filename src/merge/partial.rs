@@ -102,6 +102,9 @@ impl Folding<'_> {
     /// The whole row after a partial change, or `None` if the change turns out not to matter.
     pub(super) fn complete(&mut self, index: usize, key: usize, rank: Rank) -> Option<Made> {
         let (state, change) = (&self.states[key], &self.batch.changes[index]);
+        if change.order == Order::Exact {
+            return self.complete_exactly(index, key, rank);
+        }
         let is_held = self.is_held(change, key, rank);
         let own = self.values(&state.row).filter(|_| !is_held);
         let cause = if is_held {

@@ -28,6 +28,12 @@ pub struct Health {
     pub upkeep_failures: u64,
     pub throttles: u64,
     pub heartbeat: Option<Timestamp>,
+    /// The bytes of WAL that PostgreSQL keeps for the slot, and how many more it would.
+    pub retained_wal: Option<i64>,
+    pub safe_wal: Option<i64>,
+    /// How long MongoDB's oplog would still reach the position, if reading stopped.
+    pub oplog_left: Option<Duration>,
+    pub tables_left_out: Option<u64>,
     pub tables: BTreeMap<String, TableHealth>,
 }
 

@@ -9,7 +9,7 @@ use prometheus::TextEncoder;
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 
 /// A name that ends in `_total` is a counter's, and any other a gauge's.
-const METRICS: [(&str, &str); 22] = [
+const METRICS: [(&str, &str); 26] = [
     ("messages_total", "Messages that were taken from the source and settled."),
     ("rows_total", "Rows that were committed."),
     ("commits_total", "Commits of messages or positions."),
@@ -32,6 +32,10 @@ const METRICS: [(&str, &str); 22] = [
     ("database_delay_seconds", "From the database making the table's last change to its commit."),
     ("notices", "What is amiss in the table until it is cured. `alluvium status` says how."),
     ("heartbeat_age_seconds", "The age of the connector's last heartbeat."),
+    ("retained_wal_bytes", "The WAL that PostgreSQL keeps for the slot."),
+    ("safe_wal_bytes", "How much more WAL may be written before the slot is lost, if that is limited."),
+    ("oplog_left_seconds", "How long MongoDB's oplog would still reach the position if reading stopped."),
+    ("tables_left_out", "The database's tables that are wanted and not mirrored."),
 ];
 
 fn sample(labels: &[(&str, &str)], value: f64) -> Metric {
@@ -84,6 +88,14 @@ pub fn render(meters: &[(String, Arc<Meter>)], now: Timestamp) -> prometheus::Re
         add("fetch_lag_seconds", &[], backlog.fetch_lag.as_secs_f64());
         add("commit_lag_seconds", &[], health.commit_lag(backlog, now).as_secs_f64());
         health.heartbeat.into_iter().for_each(|time| add("heartbeat_age_seconds", &[], now.since(time).as_secs_f64()));
+        for (name, value) in [
+            ("retained_wal_bytes", health.retained_wal.map(|bytes| bytes as f64)),
+            ("safe_wal_bytes", health.safe_wal.map(|bytes| bytes as f64)),
+            ("oplog_left_seconds", health.oplog_left.map(|left| left.as_secs_f64())),
+            ("tables_left_out", health.tables_left_out.map(|tables| tables as f64)),
+        ] {
+            value.into_iter().for_each(|value| add(name, &[], value));
+        }
         for (service, kinds) in &summary.requests {
             kinds.iter().for_each(|(kind, count)| {
                 add("requests_total", &[("service", service), ("kind", kind)], *count as f64)

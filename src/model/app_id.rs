@@ -34,6 +34,9 @@ pub enum SourceId {
     Sequence(StreamId, Arc<str>, u8),
     KafkaStart,
     Partition(Arc<str>, i32, PartitionField),
+    Database(DatabaseField),
+    /// One of the pieces of MongoDB's resume token.
+    Token(u16),
     /// One of many tables, by its folder, as the root last saw it.
     Routed(Arc<str>, RoutedField),
 }
@@ -75,6 +78,20 @@ fields!(FileField { Offset = "offset", Hash = "hash", Identity = "identity", Mod
 fields!(StreamField { Start = "start", Since = "since" });
 fields!(ShardField { Through = "through", Finished = "finished" });
 fields!(PartitionField { Offset = "", Epoch = "/epoch", LastPosition = "/last/position", LastGap = "/last/gap", LastHash = "/last/hash" });
+fields!(DatabaseField {
+    Log = "log",
+    Catalog = "catalog",
+    Position = "position",
+    Changes = "changes",
+    TokenLength = "tokenLength",
+    Time = "time",
+    Retained = "retained",
+    Copy = "copy/id",
+    CopiedBytes = "copy/bytes",
+    CopiedTable = "copy/table",
+    CopiedPart = "copy/part",
+    CopiedRange = "copy/range",
+});
 fields!(RoutedField { Id = "id", Version = "version" });
 fields!(EpochField { Position = "position", Time = "time", Server = "server", Arrival = "arrival" });
 fields!(TableField {
@@ -100,6 +117,7 @@ fields!(TableField {
     RunPosition = "run/position",
     RunEmitted = "run/emitted",
     RunSnapshot = "run/snapshot",
+    FirstCopy = "firstCopy",
 });
 
 impl From<TableField> for AppId {
@@ -159,6 +177,10 @@ impl SourceId {
                     },
                 }
             }
+            ("database", rest) => match rest.strip_prefix("token/") {
+                Some(piece) => Self::Token(piece.parse().ok()?),
+                None => Self::Database(DatabaseField::named(rest)?),
+            },
             ("kafka", "start") => Self::KafkaStart,
             ("kafka", rest) => {
                 let (topic, rest) = rest.split_once('/')?;
@@ -200,6 +222,8 @@ impl fmt::Display for SourceId {
             Self::Stream(stream, field) => write!(f, "kinesis/{stream}/{}", field.name()),
             Self::Shard(stream, shard, field) => write!(f, "kinesis/{stream}/{shard}/{}", field.name()),
             Self::Sequence(stream, shard, piece) => write!(f, "kinesis/{stream}/{shard}/sequence{piece}"),
+            Self::Database(field) => write!(f, "database/{}", field.name()),
+            Self::Token(piece) => write!(f, "database/token/{piece}"),
             Self::KafkaStart => f.write_str("kafka/start"),
             Self::Partition(topic, number, field) => write!(f, "kafka/{topic}/{number}{}", field.name()),
             Self::Routed(folder, field) => write!(f, "table/{folder}/{}", field.name()),
@@ -238,6 +262,8 @@ mod tests {
             "alluvium/default/kinesis/clicks@1767225600000/since",
             "alluvium/default/kinesis/clicks@1767225600000/shardId-000000000001/sequence3",
             "alluvium/default/kinesis/clicks@1767225600000/shardId-000000000001/finished",
+            "alluvium/default/database/copy/range",
+            "alluvium/default/database/token/12",
             "alluvium/default/kafka/start",
             "alluvium/default/kafka/start/7",
             "alluvium/default/kafka/clicks/7/epoch",

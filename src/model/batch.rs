@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{Positions, Provenance, Receipt, Timestamp};
+use super::{DatabaseOrigin, Positions, Provenance, Receipt, Timestamp};
 
 /// A span of its batch's bytes.
 #[derive(Clone, Copy, Debug)]
@@ -37,6 +37,15 @@ pub trait Origin: Send + Sync {
         None
     }
 
+    /// Set if the messages are a database's own rows and changes.
+    fn database(&self) -> Option<&dyn DatabaseOrigin> {
+        None
+    }
+
+    /// Whether the next batch goes on with the transaction that this message is of.
+    fn is_in_transaction(&self, _message: &Message) -> bool {
+        false
+    }
     /// About how many bytes this origin holds for each message.
     fn overhead(&self) -> usize {
         0

@@ -6,6 +6,7 @@ use arrow_array::types::Int64Type;
 use arrow_array::{Array, ArrayRef};
 use arrow_schema::DataType;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
 use super::{Column, Hint, Rank, Timestamp, Type, fold_name};
@@ -38,6 +39,12 @@ pub struct Keying {
     pub streamed: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub hints: Vec<Hint>,
+    /// Set for a table that is mirrored straight from its database: the id that it has there.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub relation: Option<u32>,
+    /// The numbers of that table's columns, by their names.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub numbers: BTreeMap<String, i16>,
 }
 
 impl Keying {

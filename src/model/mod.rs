@@ -3,6 +3,7 @@
 mod app_id;
 mod batch;
 mod column;
+mod database;
 mod hint;
 mod key;
 mod letter;
@@ -17,11 +18,12 @@ mod timeline;
 mod timestamp;
 
 pub use app_id::{
-    AppId, EpochField, FileField, FileId, PartitionField, Positions, RoutedField, ShardField, SourceId, StreamField,
-    StreamId, TableField,
+    AppId, DatabaseField, EpochField, FileField, FileId, PartitionField, Positions, RoutedField, ShardField, SourceId,
+    StreamField, StreamId, TableField,
 };
 pub use batch::{Batch, Message, Origin};
 pub use column::{Column, Type, UTC, VARIANT, arrow_fields, column_name, fold_name, fold_names, is_near_miss};
+pub use database::{DatabaseOrigin, Engine, Entry, Field, FieldType, KeyValues, Operation, Relation, Scalar};
 pub use hint::{Hint, OlderRows};
 pub use key::{Floors, KeyHash, KeyState, Keying, ROW_HASH, RowAddress, Style};
 pub use letter::{DeadLetter, Wrapping};

@@ -19,12 +19,19 @@ pub enum Order {
     /// It is read after those that were sent before it.
     #[default]
     Kept,
+    /// As `Kept`, from the database itself, so its position alone says whether a copy holds it.
+    Exact,
     /// It may be read at any time, and was sent at this one.
     Lost(Timestamp),
     /// It is a dead letter from a source that keeps order, where it had this arrival.
     Recorded(i64),
 }
 
+impl Order {
+    pub fn is_kept(self) -> bool {
+        matches!(self, Self::Kept | Self::Exact)
+    }
+}
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rank {
     /// How often the database's log had started over. It is not stored: the [timeline](super::Timeline) gives it.
@@ -66,7 +73,7 @@ impl Rank {
     /// Only the order in which they were sent can tell it from a change that the snapshot already holds.
     pub fn beats(self, old: Self, order: Order) -> bool {
         let is_unordered = matches!(order, Order::Lost(_));
-        let is_comparable = self.epoch == old.epoch && (!is_unordered || old.is_by_queue());
+        let is_comparable = order != Order::Exact && self.epoch == old.epoch && (!is_unordered || old.is_by_queue());
         match (self.is_snapshot, old.is_snapshot) {
             (false, true) if is_comparable && self.arrival > old.arrival => true,
             (true, false) if is_comparable && is_unordered && self.arrival < old.arrival => false,
@@ -108,6 +115,7 @@ mod tests {
             ("epoch", Rank { epoch: 1, ..rank(Some(1), 0) }, rank(Some(9), 100), Order::Kept, true),
             ("an old log", rank(Some(9), 200), Rank { epoch: 1, ..snapshot(Some(1), 100) }, Order::Kept, false),
             ("an open transaction", rank(Some(1), 200), snapshot(Some(2), 100), Order::Kept, true),
+            ("a change that a copy holds", rank(Some(1), 200), snapshot(Some(2), 100), Order::Exact, false),
             ("the same on a queue", rank(Some(1), 2000), snapshot(Some(2), 1000), queue, true),
             ("the same, overtaking", snapshot(Some(2), 1000), rank(Some(1), 2000), queue, false),
             ("a later snapshot", snapshot(Some(2), 2000), rank(Some(1), 1000), queue, true),

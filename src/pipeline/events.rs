@@ -1,13 +1,13 @@
 //! Gathers change events: each is stamped with its arrival, and goes to the share of its table.
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
 
 use super::selection::Selection;
 use crate::format::{ChangeEvent, Events, Naming, Options, Parsed, Parser, Retry, Route, avro};
-use crate::model::{Batch, Order, Timestamp};
+use crate::model::{Batch, Timestamp};
 use crate::sink::{Routed, Template};
 
 /// What an event holds besides its text, from parsing to the commit.
@@ -21,6 +21,8 @@ pub struct Reader {
     pub parser: Parser,
     pub options: Arc<Options>,
     pub selection: Selection,
+    /// The database tables whose first copies cannot land a batch at a time.
+    expanded: Mutex<HashSet<String>>,
 }
 
 /// What lasts from one flush of events to the next.
@@ -46,9 +48,15 @@ pub fn expected_bytes(batch: &Batch) -> usize {
 }
 
 impl Reader {
+    fn expanded(&self) -> MutexGuard<'_, HashSet<String>> {
+        self.expanded.lock().unwrap_or_else(PoisonError::into_inner)
+    }
     /// Has each wanted event checked against its own table's `--drop`. The flush has `before` messages so far.
     pub fn read(&self, batch: Batch, before: usize) -> Result<Result<Parsed, Retry>> {
-        let (selection, mut parsed) = match self.parser.parse(batch, before) {
+        let first = batch.origin.database().zip(batch.messages.first()).map(|(origin, first)| origin.entry(first));
+        let is_whole = first.is_some_and(|first| !self.expanded().contains(&first.relation.full_name()));
+        let parsed = if is_whole { self.parser.parse_whole(batch, before) } else { self.parser.parse(batch, before) };
+        let (selection, mut parsed) = match parsed {
             Ok(parsed) => (&self.selection, parsed),
             Err(retry) => return Ok(Err(retry)),
         };
@@ -91,10 +99,15 @@ impl Reader {
 
 impl Router {
     pub fn new(options: Arc<Options>, selection: Selection, template: Option<Template>) -> Self {
-        let reader = Arc::new(Reader { parser: Parser::new(options.clone()), options, selection });
+        let reader =
+            Arc::new(Reader { parser: Parser::new(options.clone()), options, selection, expanded: Mutex::default() });
         Self { reader, template, last_arrival: i64::MIN, topics: HashMap::new() }
     }
 
+    /// From now on, each copied row of these database tables is an event.
+    pub fn expand(&mut self, tables: Vec<String>) {
+        self.reader.expanded().extend(tables);
+    }
     /// Gives how many bytes the events will take.
     pub fn route(&mut self, parsed: Parsed, shares: &mut Shares, now: Timestamp) -> usize {
         let Parsed { batch, mut events, copied_bytes, .. } = parsed;
@@ -147,7 +160,7 @@ impl Router {
     }
 
     fn stamp(&mut self, event: &mut ChangeEvent, now: Timestamp) {
-        if event.order == Order::Kept {
+        if event.order.is_kept() {
             self.last_arrival = now.0.max(self.last_arrival + 1);
             event.rank.arrival = self.last_arrival;
         }

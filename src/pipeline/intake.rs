@@ -68,6 +68,8 @@ struct Timing {
     /// It was full before it was handed back. Fetching more would only hold it up.
     was_full: bool,
     has_lingered: bool,
+    /// Its last batch has ended inside a transaction, so time does not end it.
+    is_in_transaction: bool,
 }
 
 /// What a flush has been handed.
@@ -149,6 +151,7 @@ impl Intake {
         self.hold(&batch);
         self.warn_of_large_record(&batch);
         self.timing.deadline = self.timing.deadline.or_else(|| Instant::now().checked_add(self.policy.interval));
+        self.timing.is_in_transaction = batch.messages.last().is_some_and(|last| batch.origin.is_in_transaction(last));
         self.flush.messages += batch.messages.len();
         self.flush.records += avro::count_messages(&batch);
         self.flush.positions += batch.positions.len();
@@ -234,10 +237,11 @@ impl Intake {
 
     async fn fetch(&mut self) -> Option<Batch> {
         while !self.has_ended && !self.timing.is_due && !self.timing.was_full {
-            let deadline =
-                self.timing.deadline.or(self.wake_at).filter(|_| {
-                    self.sealed.is_none() && (self.policy.cadence == Cadence::Continuous || !self.is_stopping)
-                });
+            let deadline = self.timing.deadline.or(self.wake_at).filter(|_| {
+                self.sealed.is_none()
+                    && !self.timing.is_in_transaction
+                    && (self.policy.cadence == Cadence::Continuous || !self.is_stopping)
+            });
             tokio::select! {
                 biased;
                 () = self.stop.cancelled(), if !self.is_stopping => {

@@ -188,6 +188,11 @@ impl Pipeline {
         outcome
     }
 
+    /// As [`Self::run`], for a process that has been frozen while others may have written.
+    pub async fn catch_up_and_run(&mut self) -> Result<()> {
+        self.tables.refresh_root().await?;
+        self.run(Intent::Land).await
+    }
     /// Does the upkeep that is due, on every table that there is, until told to stop.
     pub async fn keep_up(&mut self, stop: impl Future<Output = ()>) -> Result<()> {
         let work = async {
@@ -326,6 +331,7 @@ impl Pipeline {
             Redo::Cut(messages) => intake.most_messages = messages,
             Redo::Halt(messages, letter) => (intake.halt_after, self.halted) = (Some(messages), Some(*letter)),
             Redo::Linger => intake.linger(LINGER),
+            Redo::Expand(tables) => self.gatherer.router.iter_mut().for_each(|router| router.expand(tables.clone())),
             _ => {}
         }
         Ok(())

@@ -32,7 +32,9 @@ impl Tools {
         // A file is decompressed as a whole, before it is cut into records.
 
         let is_from_text = batch.messages.first().is_some_and(|first| batch.provenance(first).is_from_text);
-        let is_packed = !is_from_text && batch.messages.iter().any(|message| is_compressed(batch.bytes(message)));
+        let is_packed = !is_from_text
+            && batch.origin.database().is_none()
+            && batch.messages.iter().any(|message| is_compressed(batch.bytes(message)));
         let (batch, rest) =
             if is_packed { self.world.compute(move || Ok(inflate(batch))).await? } else { (batch, None) };
         if let Some(registry) = self.registry.filter(|_| self.options.format == Format::Avro) {

@@ -12,6 +12,7 @@ pub mod time;
 pub use builder::{Builder, Fields, Found, Lengths, STEP, Values};
 pub use declared::{Rename, declare};
 pub use evolve::{escalate, granted, join};
+pub use infer::free_name;
 pub use target::{
     DS, RAW_VALUE, RESCUED, SOURCE, SchemaChanges, SchemaSettings, Target, declare_partitions, for_each_time,
 };

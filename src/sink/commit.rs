@@ -44,7 +44,9 @@ impl TableWriter {
             let (progress, tables, is_needed) = match &record {
                 Record::Root { progress, tables, is_needed } => (*progress, tables, *is_needed || !progress.is_empty()),
                 Record::Routed(..) => {
-                    own = staged.merged.as_ref().map_or(own, |merged| self.progress_of(&merged.events));
+                    let (merged, copy) = (staged.merged.as_ref(), staged.copy.as_ref());
+                    let events = merged.map(|merged| &merged.events).or(copy.map(|copy| &copy.events));
+                    own = events.map_or(own, |events| self.progress_of(events));
                     (&own, &none, false)
                 }
             };
@@ -56,8 +58,12 @@ impl TableWriter {
                 let new = &staged.definition;
                 table.keying.hints != new.keying.hints || (new.awaits_rewrite() && table.columns != new.columns)
             });
+            let is_described =
+                staged.definition.keying.relation.is_some() && self.table.definition() != Some(&staged.definition);
             if !is_needed
                 && !is_noted
+                && !is_described
+                && (staged.copy.is_none() || staged.tally.counts.rows == 0)
                 && staged.tally.letters.is_empty()
                 && staged.merged.as_ref().is_none_or(|merged| merged.folded.changes_nothing())
             {
@@ -117,8 +123,9 @@ impl TableWriter {
         consumed: &[MessageId],
         shared: &Shared<'_>,
     ) -> Result<Proposal> {
-        let Staged { tally, definition, files, merged } = staged;
+        let Staged { tally, definition, files, merged, copy } = staged;
         let mut proposal = self.table.propose(definition.clone(), &self.options.name);
+        proposal.stamp(copy.iter().flat_map(|copy| copy.stamps));
         let write = async {
             if let Some(Merged { folded, .. }) = merged.as_deref_mut() {
                 let store = if folded.keying.key.is_empty() { self.table.store() } else { self.keys.store() };

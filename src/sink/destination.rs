@@ -39,7 +39,7 @@ impl TableWriter {
     /// A blank table keeps the types that it was given, for a redrive that does not repeat them.
     fn decode_options(&self, basis: Option<&Arc<Definition>>) -> Arc<Options> {
         let mut options = self.options.decode.clone();
-        let blank = basis.filter(|basis| basis.is_blank());
+        let blank = basis.filter(|basis| basis.is_blank() && basis.keying.relation.is_none());
         for column in blank.iter().flat_map(|blank| &blank.columns).filter(|column| !column.name.starts_with('_')) {
             if Column::find(&options.schema, &column.name).is_none() {
                 Arc::make_mut(&mut options).schema.push(column.clone());

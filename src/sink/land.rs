@@ -7,7 +7,8 @@ use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::commit::Record;
-use super::flush::{Flush, Sample, Share, Tally};
+use super::flush::{Flush, Routed, Sample, Share, Tally};
+use super::mirror::Retreat;
 use super::positions::{PositionCheck, receipts_of};
 use super::stage::{Allowances, Staged};
 use super::tables::{PARALLEL_TABLES, Tables};
@@ -58,6 +59,8 @@ pub enum Redo {
     Halt(usize, Box<DeadLetter>),
     /// It has half of a key change, and the other half may be about to come.
     Linger,
+    /// The copied rows of these database tables must be events, one by one.
+    Expand(Vec<String>),
 }
 
 impl From<Stale> for Outcome {
@@ -68,6 +71,32 @@ impl From<Stale> for Outcome {
 
 impl Tables {
     pub async fn land(&mut self, flush: Flush, landing: Landing<'_>) -> Result<Outcome> {
+        self.try_to_land(flush, landing).await.or_else(|error| match error.downcast()? {
+            Retreat::Expand(name) => Ok(Outcome::Redo(Redo::Expand(vec![name]))),
+            Retreat::Restart => Ok(Outcome::Redo(Redo::Restart)),
+        })
+    }
+
+    /// Has each table follow its database. Gives the names of those that cannot take their first copy whole.
+    async fn follow_databases(
+        &mut self,
+        share: &Share,
+        shares: &BTreeMap<String, Routed>,
+        writes: bool,
+    ) -> Result<Vec<String>> {
+        let own = if let Share::Events(events) = share { Some((&mut self.root, events)) } else { None };
+        let routed = self.routed.iter_mut().filter_map(|(folder, writer)| Some((writer, &shares.get(folder)?.events)));
+        let mut refused = Vec::new();
+        for (writer, events) in Vec::from_iter(routed.chain(own)) {
+            writer.follow_database(events, &self.budgets, writes).await?;
+            if !writer.takes_whole(events).await? {
+                refused.extend(events.relation().map(|relation| relation.full_name()));
+            }
+        }
+        Ok(refused)
+    }
+
+    async fn try_to_land(&mut self, flush: Flush, landing: Landing<'_>) -> Result<Outcome> {
         let Flush { messages, mut progress, filtered, root: share, routed: shares, permit: _permit } = flush;
         if let Some(ids) = IdsToCheck::new(&progress.messages) {
             let landed = self.root.table.already_landed(&ids).await?;
@@ -83,6 +112,10 @@ impl Tables {
             return Ok(Outcome::Redo(Redo::Restart));
         }
 
+        let refused = self.follow_databases(&share, &shares, !landing.is_rehearsal).await?;
+        if !refused.is_empty() {
+            return Ok(Outcome::Redo(Redo::Expand(refused)));
+        }
         let (mut met, Self { root, routed, letters, budgets, unrecorded, .. }) = (HashSet::new(), &mut *self);
         let root_events = if let Share::Events(events) = &share { Some(events) } else { None };
         let all_events = shares.values().map(|share| &share.events).chain(root_events).filter(|_| is_redrive);

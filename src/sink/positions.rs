@@ -39,9 +39,9 @@ impl TableWriter {
         let renamed = self.covered.iter().filter(|(key, value)| self.seen.get(*key) != Some(value));
         progress.positions.extend(renamed.map(|(key, value)| (key.clone(), *value)));
         let mut last = None;
-        for event in
-            events.iter().filter(|event| last.replace(Arc::as_ptr(&event.batch)) != Some(Arc::as_ptr(&event.batch)))
-        {
+        for event in events.iter().filter(|event| {
+            !event.is_reread && last.replace(Arc::as_ptr(&event.batch)) != Some(Arc::as_ptr(&event.batch))
+        }) {
             progress.positions.extend(event.batch.positions.clone());
         }
         progress

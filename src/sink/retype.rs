@@ -11,7 +11,7 @@ use crate::delta::{CommitOutcome, Definition, Effort, Packing, Revision, Rewrite
 use crate::model::{Column, shell_word};
 
 /// No message starts the rewrite of a larger table.
-const MOST_BYTES: u64 = 32 << 30;
+pub const MOST_BYTES: u64 = 32 << 30;
 
 /// False if the table is too large for that, which is said.
 pub async fn is_small_enough(table: &Table) -> Result<bool> {

@@ -7,7 +7,7 @@ use crate::delta::{Location, Store};
 use crate::format::Route;
 use crate::sink::DeadLetters;
 
-const ROOT: &str = "_pipelines";
+pub const ROOT: &str = "_pipelines";
 /// A folder's name is at most 255 bytes.
 const SEGMENT_BYTES: usize = 240;
 
@@ -103,6 +103,9 @@ impl Template {
         self.0.iter().any(|part| matches!(part, Part::Db | Part::Schema | Part::Table))
     }
 
+    pub fn needs_topics(&self) -> bool {
+        self.0.contains(&Part::Topic)
+    }
     /// The table's folder under the prefix, or why there is none.
     pub fn fill(&self, route: &Route) -> Result<String, String> {
         let mut path = String::new();

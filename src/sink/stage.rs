@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::flush::{Appended, Tally};
 use super::index::{DeletionVectors, KeyIndex};
+use super::mirror::with_reread;
 use super::positions::receipts_of;
 use super::writer::{Role, Shared, TableWriter};
 use crate::delta::{Definition, FileWriter, IdsToCheck};
@@ -16,7 +17,7 @@ use crate::format::{ChangeDecoder, Events, Folded, Outcome};
 use crate::lookup::Documents;
 use crate::merge::{Known, Lookup};
 use crate::meter::Counts;
-use crate::model::{KeyHash, RowAddress};
+use crate::model::{Column, KeyHash, Keying, RANK_COLUMNS, RowAddress, TableField};
 use crate::runtime::Allowance;
 use crate::schema::rescued::count_misfits;
 
@@ -40,6 +41,13 @@ pub struct Staged {
     pub files: Option<FileWriter>,
     /// `None` for rows that came as Parquet.
     pub merged: Option<Box<Merged>>,
+    pub copy: Option<FirstCopy>,
+}
+
+/// What a commit needs of a first copy's batches, besides their Parquet.
+pub struct FirstCopy {
+    pub events: Events,
+    pub stamps: [(TableField, i64); 2],
 }
 
 /// Events, folded.
@@ -61,33 +69,50 @@ impl TableWriter {
             current if current == basis.as_ref() => definition,
             current => current.filter(|current| current.same_layout(&definition))?.clone(),
         };
-        Some(Staged { tally, definition, files: Some(files), merged: None })
+        Some(Staged { tally, definition, files: Some(files), merged: None, copy: None })
     }
 
+    /// Whether a first copy's batches can land whole. True of any other events.
+    pub(super) async fn takes_whole(&self, events: &Events) -> Result<bool> {
+        match events.first_copy() {
+            Some(id) => Ok(self.plan_copy(events, id).await?.is_some()),
+            None => Ok(true),
+        }
+    }
     pub async fn stage(&mut self, mut events: Events, shared: &Shared<'_>, allowances: &Allowances) -> Result<Staged> {
         let offered = events.len();
         self.check_recipe()?;
         if self.role == Role::Routed {
             self.remove_landed(&mut events).await?;
         }
-        let (world, destination) = (self.table.store().world.clone(), self.destination(self.table.definition())?);
-        let mut decoder = ChangeDecoder::new(events.clone(), destination, &allowances.nulls, &world)
-            .await
-            .with_context(|| self.refusal())?;
-        let mut known = Arc::new(self.read_for(&decoder, shared, &allowances.stored).await?);
-        let mut folded = loop {
-            match (decoder.fold(&known).await.with_context(|| self.refusal())?, shared.documents) {
-                (Outcome::Folded(folded), _) => break *folded,
-                (Outcome::NeedsLookup(ids), Some(database)) => {
-                    Arc::make_mut(&mut known).documents.get_or_insert_default().extend(look_up(database, ids).await?)
+        if let Some(id) = events.first_copy() {
+            return self.stage_copy(events, id, shared).await;
+        }
+        let (world, duplicates) = (self.table.store().world.clone(), (offered - events.len()) as u64);
+        let (decoder, known, mut folded) = 'decode: loop {
+            let destination = self.destination(self.table.definition())?;
+            let mut decoder = ChangeDecoder::new(events.clone(), destination, &allowances.nulls, &world)
+                .await
+                .with_context(|| self.refusal())?;
+            let mut known = Arc::new(self.read_for(&decoder, shared, &allowances.stored).await?);
+            loop {
+                match (decoder.fold(&known).await.with_context(|| self.refusal())?, shared.documents) {
+                    (Outcome::Folded(folded), _) => break 'decode (decoder, known, *folded),
+                    (Outcome::NeedsReread(keys), _) => {
+                        break events = with_reread(&events, *keys, &allowances.stored).await?;
+                    }
+                    (Outcome::NeedsLookup(ids), Some(database)) => Arc::make_mut(&mut known)
+                        .documents
+                        .get_or_insert_default()
+                        .extend(look_up(database, ids).await?),
+                    (Outcome::NeedsLookup(_), None) => bail!("a document is needed, and there is no --lookup"),
                 }
-                (Outcome::NeedsLookup(_), None) => bail!("a document is needed, and there is no --lookup"),
             }
         };
         self.settle_hints(&mut folded, &known).await?;
         let counts = Counts {
             rows: folded.rows.iter().map(|rows| rows.num_rows() as u64).sum(),
-            duplicates: (offered - events.len()) as u64,
+            duplicates,
             dead_letters: folded.letters.len() as u64,
             rescued: folded.rows.iter().map(|rows| count_misfits(rows, &folded.columns) as u64).sum(),
             filtered: folded.filtered as u64,
@@ -108,6 +133,7 @@ impl TableWriter {
             definition,
             files: None,
             merged: Some(Box::new(Merged { events, folded, keys, known, read })),
+            copy: None,
         })
     }
 
@@ -167,13 +193,24 @@ impl TableWriter {
     fn definition_after(&self, folded: &Folded) -> Result<Arc<Definition>> {
         let (basis, world) = (self.table.definition(), &self.table.store().world);
         let is_noted = self.table.layout().is_some_and(|table| !folded.columns.starts_with(&table.columns));
-        let mut definition = match self.role {
+        // A database's table is there even while it has no rows.
+        let is_described = folded.keying.relation.is_some()
+            && folded.columns.len() > RANK_COLUMNS.len()
+            && folded.partitions.iter().all(|it| Column::find(&folded.columns, &it.column).is_some());
+        let definition = match self.role {
             Role::Root => return Definition::or_blank(basis, &[], world),
-            _ if folded.rows.is_empty() && !is_noted => Definition::or_blank(basis, &folded.columns, world)?,
+            _ if folded.rows.is_empty() && !is_noted && !is_described => {
+                Definition::or_blank(basis, &folded.columns, world)?
+            }
             _ => Definition::grown(basis, &folded.columns, &folded.partitions, world)?,
         };
-        if !folded.keying.key.is_empty() && definition.keying != folded.keying {
-            definition = Arc::new(Definition::clone(&definition).with_keying(folded.keying.clone())?);
+        self.with_keying(definition, &folded.keying)
+    }
+
+    /// The definition with its key, and with deletion vectors if it is to have them.
+    pub(super) fn with_keying(&self, mut definition: Arc<Definition>, keying: &Keying) -> Result<Arc<Definition>> {
+        if !keying.key.is_empty() && definition.keying != *keying {
+            definition = Arc::new(Definition::clone(&definition).with_keying(keying.clone())?);
         }
         let wants_vectors = self
             .options

@@ -12,7 +12,7 @@ use super::options::TableOptions;
 use crate::delta::{Definition, Table, WriterLimits};
 use crate::lookup::Documents;
 use crate::meter::Meter;
-use crate::model::{MessageId, Positions, Timestamp};
+use crate::model::{MessageId, Positions, Relation, Timestamp};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -48,6 +48,8 @@ pub struct TableWriter {
     /// When to see whether somebody else has cured a notice, and whether our own changes have.
     pub next_look: Option<Timestamp>,
     pub next_scan: Timestamp,
+    /// The form of its database table that it has last been given the columns of.
+    pub followed: Option<Arc<Relation>>,
 }
 
 /// What the tables of one flush have in common.
@@ -71,6 +73,7 @@ impl TableWriter {
             is_remembered: options.is_passing,
             rewrites: options.rewrites,
             told: None,
+            followed: None,
             next_look: None,
             next_scan: Timestamp(i64::MIN),
             options,

@@ -1,18 +1,51 @@
 //! What the AWS sources share: the client's settings, and sorting failures into two kinds.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use anyhow::anyhow;
+use anyhow::{Context, anyhow};
 use aws_config::retry::RetryConfig;
 use aws_config::sts::AssumeRoleProvider;
 use aws_config::timeout::TimeoutConfig;
 use aws_config::{Region, SdkConfig};
-use aws_credential_types::provider::SharedCredentialsProvider;
+use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
 use aws_sdk_sqs::config::http::HttpResponse;
 use aws_sdk_sqs::error::{ProvideErrorMetadata, SdkError};
+use aws_sigv4::http_request::{SignableBody, SignableRequest, SignatureLocation, SigningSettings, sign};
+use aws_sigv4::sign::v4::SigningParams;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
+use url::Url;
 
 use crate::runtime::{Backoff, World};
 
+/// All but what SigV4 leaves as it is in a query.
+pub const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+const TOKEN_LIFETIME: Duration = Duration::from_secs(900);
+
+/// A signed GET, which is how MSK and RDS take an identity, and when it expires.
+pub async fn presign(
+    mut url: Url,
+    service: &str,
+    region: &str,
+    credentials: &SharedCredentialsProvider,
+) -> anyhow::Result<(Url, SystemTime)> {
+    let (credentials, now) =
+        (credentials.provide_credentials().await.context("no AWS credentials were found")?, SystemTime::now());
+    let expiry = credentials.expiry().map_or(now + TOKEN_LIFETIME, |expiry| expiry.min(now + TOKEN_LIFETIME));
+    let mut settings = SigningSettings::default();
+    (settings.signature_location, settings.expires_in) = (SignatureLocation::QueryParams, Some(TOKEN_LIFETIME));
+    let identity = credentials.into();
+    let params = SigningParams::builder()
+        .identity(&identity)
+        .region(region)
+        .name(service)
+        .time(now)
+        .settings(settings)
+        .build()?;
+    let request = SignableRequest::new("GET", url.to_string(), std::iter::empty(), SignableBody::Bytes(&[]))?;
+    let (signature, _) = sign(request, &params.into())?.into_parts();
+    url.query_pairs_mut().extend_pairs(signature.params());
+    Ok((url, expiry))
+}
 /// A call that failed.
 #[derive(Debug)]
 pub enum Failure {

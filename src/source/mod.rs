@@ -3,11 +3,13 @@
 
 pub mod aws;
 mod beginning;
+pub mod database;
 pub mod file;
 #[cfg(feature = "kafka")]
 pub mod kafka;
 mod kafka_address;
 pub mod kinesis;
+pub mod postgres;
 mod redrive;
 pub mod sqs;
 

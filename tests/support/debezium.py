@@ -13,6 +13,17 @@ from .program import ROOT, lines, wait_until
 from .servers import require
 
 
+def of_postgres(port, db):
+    return {
+        "connector.class": "io.debezium.connector.postgresql.PostgresConnector",
+        "plugin.name": "pgoutput",
+        "database.hostname": "127.0.0.1",
+        "database.port": port,
+        "database.user": "postgres",
+        "database.dbname": db,
+    }
+
+
 class Capture:
     def __init__(self, folder, process):
         self.events, self.log, self.process = folder / "events.jsonl", folder / "debezium.log", process

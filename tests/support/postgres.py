@@ -1,22 +1,16 @@
 """A real PostgreSQL server, and random changes to it."""
 
 import contextlib
-import os
-import pwd
-import signal
-import subprocess
-import tempfile
 import time
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
-from pathlib import Path
 
 import psycopg
 from psycopg.rows import dict_row
 
-from harness.servers import free_port
+from harness.postgres import postgres
 
-from .program import wait_until
+from .debezium import of_postgres
 from .servers import require
 
 KEYS = {"orders": ["id"], "lines": ["order_id", "line"]}
@@ -30,34 +24,21 @@ TABLES = """
     alter table orders alter terms set storage external, alter scan set storage external;
     create table lines (order_id bigint, line integer, quantity integer, weight float8, primary key (order_id, line));
 """
-SETTINGS = ["listen_addresses=127.0.0.1", "unix_socket_directories=", "wal_level=logical", "deadlock_timeout=20ms"]
+
+
+@contextlib.contextmanager
+def own_server(**settings):
+    require("postgres", "PostgreSQL", "PostgreSQL's server")
+    with postgres(deadlock_timeout="20ms", **settings) as started:
+        yield started
 
 
 @contextlib.contextmanager
 def server():
-    program = Path(require("postgres", "live", "PostgreSQL's server")).resolve()
-    port = free_port()
-    # It refuses to run as root, and no other user may enter pytest's folders.
-    with tempfile.TemporaryDirectory() as folder:
-        options = {"cwd": folder, "env": {"PATH": os.environ["PATH"]}}
-        if os.geteuid() == 0:
-            nobody = pwd.getpwnam("nobody")
-            os.chown(folder, nobody.pw_uid, nobody.pw_gid)
-            options |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-        create = [program.with_name("initdb"), "--username=postgres", "--auth=trust", "--encoding=UTF8", "--no-sync"]
-        subprocess.run([*create, "data"], check=True, **options)
-        command = [program, "-F", "-D", "data", "-p", str(port), *(f"--{setting}" for setting in SETTINGS)]
-        process = subprocess.Popen(command, **options)
-        try:
-            shop = Shop(port)
-            wait_until(lambda: process.poll() is not None or shop.answers(), "PostgreSQL")
-            with shop.connect() as connection:
-                connection.execute(TABLES)
-            yield shop
-        finally:
-            # Unlike SIGKILL, this ends its children and frees its shared memory.
-            process.send_signal(signal.SIGQUIT)
-            process.wait()
+    with own_server() as started:
+        shop = Shop(started.port)
+        shop.execute(TABLES)
+        yield shop
 
 
 class Shop:
@@ -66,21 +47,10 @@ class Shop:
     def __init__(self, port):
         self.port = port
         self.columns = ["status", "total", "is_paid", "due", "placed", "packed", "terms", "scan"]
-        self.connector = {
-            "connector.class": "io.debezium.connector.postgresql.PostgresConnector",
-            "plugin.name": "pgoutput",
-            "database.hostname": "127.0.0.1",
-            "database.port": port,
-            "database.user": "postgres",
-            "database.dbname": self.name,
-        }
+        self.connector = of_postgres(port, self.name)
 
     def connect(self):
         return psycopg.connect(host="127.0.0.1", port=self.port, user="postgres", autocommit=True, row_factory=dict_row)
-
-    def answers(self):
-        with contextlib.suppress(psycopg.OperationalError), self.connect():
-            return True
 
     def execute(self, statement):
         with self.connect() as connection:

@@ -21,10 +21,12 @@ class Program:
     def environment(self, extra=None):
         return {name: value for name, value in {**self.env, **(extra or {})}.items() if value is not None}
 
+    def command(self, *args, env=None):
+        return {"args": [BUILT / "alluvium", *map(str, args)], "cwd": self.folder, "env": self.environment(env)}
+
     def start(self, *args, env=None, **options):
         streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-        command = [BUILT / "alluvium", *map(str, args)]
-        self.started.append(subprocess.Popen(command, cwd=self.folder, env=self.environment(env), **streams))
+        self.started.append(subprocess.Popen(**self.command(*args, env=env), **streams))
         return self.started[-1]
 
     def run(self, *args, code=0, stdin=b"", env=None):

@@ -242,7 +242,7 @@ fn parse(pipeline: &Entry, entries: &[Entry]) -> Result<Ingest, Mistake> {
         );
     }
     let parsed = command.clone().try_get_matches_from(words).and_then(|matches| Ingest::from_arg_matches(&matches));
-    let arguments = parsed.map_err(|error| blame(&error, pipeline, entries))?;
+    let arguments = parsed.map_err(|error| blame(&error, pipeline, entries))?.completed();
     arguments.conflict().map_or(Ok(()), |conflict| Err((pipeline.line, conflict.replace("--", ""))))?;
     let line = entries
         .iter()

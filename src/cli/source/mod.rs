@@ -1,5 +1,6 @@
 //! A source's address and options, and opening it.
 
+mod database;
 mod kafka;
 mod kinesis;
 mod sqs;
@@ -12,15 +13,18 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
 
+use self::database::DatabaseOptions;
+pub use self::database::{PostgresOptions, open_postgres};
 use self::kafka::KafkaOptions;
 use self::kinesis::KinesisOptions;
 use self::sqs::SqsOptions;
-use super::Session;
 use super::values::{share, size, text_file, time};
+use super::{PipelineOptions, Session};
 use crate::delta::mistyped_url;
 use crate::model::{AppId, CLOCK_MARGIN, SourceId, Timestamp};
 use crate::pipeline::Config;
 use crate::sink::Tables;
+use crate::source::database::Mirror;
 use crate::source::file::{Files, Pipe};
 use crate::source::{self, Beginning, KafkaAddress, Landed, Source};
 
@@ -30,6 +34,7 @@ pub enum Address {
     Sqs(source::sqs::Address),
     Kinesis(Vec<source::kinesis::Address>),
     Kafka(KafkaAddress),
+    Postgres(source::postgres::Address),
 }
 
 impl Address {
@@ -41,10 +46,13 @@ impl Address {
         if let Some(topics) = KafkaAddress::parse(&lossy) {
             return topics.map(Self::Kafka);
         }
+        if let Some(server) = source::postgres::Address::parse(&lossy) {
+            return server.map(Self::Postgres);
+        }
         match source::sqs::Address::parse(&lossy) {
             Some(queue) => queue.map(Self::Sqs),
             None if lossy.contains("://") => {
-                Err("a source is a file, a folder, - for standard input, sqs://NAME, kinesis://NAME or kafka://BROKER/TOPIC".to_owned())
+                Err("a source is a file, a folder, - for standard input, sqs://NAME, kinesis://NAME, kafka://BROKER/TOPIC or postgres://USER@HOST/DATABASE".to_owned())
             }
             None if let Some((scheme, rest)) = mistyped_url(&lossy).filter(|_| !Path::new(&text).exists()) => {
     Err(format!("did you mean {scheme}://{rest}?"))
@@ -55,7 +63,11 @@ None => Ok(Self::Path(text.into())),
 
     /// Whether it has positions, and fetches ahead.
     fn has_shards(&self) -> bool {
-        !matches!(self, Self::Path(_) | Self::Sqs(_))
+        matches!(self, Self::Kinesis(_) | Self::Kafka(_))
+    }
+
+    pub fn is_database(&self) -> bool {
+        matches!(self, Self::Postgres(_))
     }
 
     /// Whether what is read from it cannot be read again.
@@ -74,7 +86,7 @@ None => Ok(Self::Path(text.into())),
 pub struct SourceOptions {
     /// Stop once caught up. Files always do
     #[arg(long)]
-    drain: bool,
+    pub drain: bool,
 
     /// Where a stream starts when the table holds no position: earliest, latest, a time, or @FILE
     /// with the last position that has landed for each shard or partition [default: earliest]
@@ -111,6 +123,9 @@ pub struct SourceOptions {
 
     #[command(flatten)]
     pub kafka: KafkaOptions,
+
+    #[command(flatten)]
+    pub database: DatabaseOptions,
 }
 
 fn beginning(text: &str) -> Result<Beginning, String> {
@@ -153,12 +168,34 @@ impl SourceOptions {
         Ok(self.from.clone().unwrap_or_default())
     }
 
+    /// Options that cannot be used together, if any were.
+    pub fn conflict_among(
+        &self,
+        address: &Address,
+        table: &crate::sink::Address,
+        pipeline: &PipelineOptions,
+    ) -> Option<&'static str> {
+        let has_topic = table.template.as_ref().is_some_and(|template| template.needs_topics());
+        let topic = has_topic.then_some("a database has no topics; write {schema} and {table} in the path");
+        let of_database = pipeline.conflict_with_database().or(topic).filter(|_| address.is_database());
+        of_database.or(pipeline.conflict(table)).or(self.conflict(address))
+    }
+
     /// Options that this source has no use for, and would seem to have obeyed.
-    pub fn conflict(&self, address: &Address) -> Option<&'static str> {
+    fn conflict(&self, address: &Address) -> Option<&'static str> {
         let has_bounds = self.from.is_some() || self.until.is_some();
         let has_one_topic = matches!(address, Address::Kafka(address) if address.single_topic().is_some());
+        let postgres = &self.database.postgres;
         let conflicts = [
             (has_bounds && !address.has_shards(), "--from and --until are for Kinesis and Kafka; leave them out"),
+            (
+                !self.database.resync.is_empty() && !address.is_database(),
+                "--resync is for a database as the source; leave it out",
+            ),
+            (
+                (postgres.slot.is_some() || postgres.publication.is_some()) && !matches!(address, Address::Postgres(_)),
+                "--slot and --publication are for PostgreSQL as the source; leave them out",
+            ),
             (
                 self.kafka.app_id.is_some() && !has_one_topic,
                 "--app-id keeps offsets without their topic, so it is for exactly one Kafka topic",
@@ -224,6 +261,11 @@ impl SourceOptions {
             }
             Address::Kinesis(streams) => Box::new(self.kinesis(streams, config, prefetch, session).await?),
             Address::Kafka(topics) => self.kafka(topics, table, config, prefetch, session).await?,
+            Address::Postgres(address) => {
+                let settings = self.database_settings(table, config, session).await?;
+                let (names, role) = (&self.database.postgres, self.assume_role.as_deref());
+                Box::new(Mirror::new(Arc::new(open_postgres(address, names, role, settings, session).await?)))
+            }
             Address::Sqs(address) => Box::new(self.queue(address, config, session).await?),
         })
     }

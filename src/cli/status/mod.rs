@@ -1,5 +1,6 @@
 //! `alluvium status`: gathers a table's health from its log and its dead letters, and prints it.
 
+mod database;
 mod positions;
 mod text;
 
@@ -75,6 +76,8 @@ struct Pipeline {
     last_version: Option<u64>,
     last_commit: Option<Timestamp>,
     positions: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    database: Option<database::Database>,
 }
 
 #[derive(Serialize)]
@@ -93,7 +96,8 @@ pub async fn run(arguments: Arguments) -> Result<()> {
 
     let mut pipelines = BTreeMap::<_, Pipeline>::new();
     for (name, positions) in positions::readable(table.positions()) {
-        pipelines.entry(name).or_default().positions = positions;
+        let database = database::of(&table, &name, &session).await?;
+        pipelines.insert(name, Pipeline { positions, database, ..Pipeline::default() });
     }
     let since = now.before(arguments.max_age.unwrap_or_default());
     let statistics = table.statistics(&pipelines.keys().map(String::as_str).collect::<Vec<_>>(), since).await?;

@@ -54,6 +54,14 @@ pub fn advice(status: &Status, now: Timestamp) -> Vec<String> {
             command("rewrite")
         ),
     );
+    for database in status.pipelines.values().filter_map(|pipeline| pipeline.database.as_ref()) {
+        add(
+            database.slot.is_some() && database.lag_seconds > 86_400 && database.tables_to_copy == 0,
+            "no change has landed for a day; if the pipeline is not running, its slot retains all WAL since: start it, \
+             or run `alluvium detach`"
+                .to_owned(),
+        );
+    }
     for (chore, timing) in &status.upkeep {
         // Compaction is skipped, and not recorded, while there is nothing to pack.
         let is_overdue = timing.next.is_some_and(|next| now.since(next) > Duration::from_secs(86_400));
@@ -101,6 +109,25 @@ pub fn describe(status: &Status, now: Timestamp) -> String {
     }
     for (name, pipeline) in &status.pipelines {
         lines.push(format!("Pipeline      {name}: last commit {}", when(pipeline.last_commit, "long ago")));
+        if let Some(database) = &pipeline.database {
+            let copying =
+                Some(database.tables_to_copy).filter(|due| *due > 0).map(|due| format!(", {due} being copied"));
+            lines.push(format!(
+                "  {}{}; complete as of {}, at {}",
+                count(database.tables as u64, "table"),
+                copying.unwrap_or_default(),
+                relative(database.complete_as_of, now),
+                database.position
+            ));
+            let wal = database.slot.as_ref().zip(database.retained_wal_bytes);
+            lines
+                .extend(wal.map(|(slot, bytes)| format!("  the slot {slot} then retained {} of WAL", ByteSize(bytes))));
+            let left = database.oplog_left_seconds.map(|seconds| now.after(Duration::from_secs(seconds)));
+            lines.extend(
+                left.map(|end| format!("  unless it is read on, the position leaves the oplog {}", relative(end, now))),
+            );
+            lines.extend(database.left_out.iter().map(|(table, why)| format!("  {table} is left out: {why}")));
+        }
         for (place, position) in pipeline.positions.iter().take(SHOWN_POSITIONS) {
             let unit = match place.split_once("://") {
                 Some(("kafka", _)) => "offset ",

@@ -7,7 +7,7 @@ use arrow_array::RecordBatch;
 
 use super::copy::Conversion;
 use crate::delta::Definition;
-use crate::format::{DOCUMENT, DOCUMENT_ID, DropList, Reshape};
+use crate::format::{DOCUMENT, DOCUMENT_ID, DropList, Migration, Reshape};
 use crate::model::{
     Column, DateOrder, Keying, Partition, RANK_COLUMNS, ROW_HASH, Style, TimeUnit, Type, fold_name, is_near_miss,
 };
@@ -24,6 +24,8 @@ pub struct Revision {
     /// For the columns that have not settled these.
     pub time_unit: Option<TimeUnit>,
     pub date_order: Option<DateOrder>,
+    /// In place of all these: what a mirror is to become, from whatever it is by then.
+    pub migrate: Option<Arc<dyn Fn(&Definition) -> Result<Migration> + Send + Sync>>,
 }
 
 pub struct Plan {
@@ -131,6 +133,13 @@ impl Revision {
 
     /// `keeps_rescued` once a row has turned out to need that column.
     pub(super) fn plan(&self, from: &Definition, keeps_rescued: bool, world: &World) -> Result<Plan> {
+        if let Some(migration) = self.migrate.as_ref().map(|migrate| migrate(from)).transpose()? {
+            let to = from.clone().with_layout(&migration.columns, &migration.partitions, world)?;
+            let (to, changes) = (Arc::new(to.with_keying(migration.keying.clone())?), migration.changes.clone());
+            let moves_partitions = !to.partitions.is_empty();
+            let conversion = Conversion { reshape: Arc::new(Reshape::migrating(migration)), to, moves_partitions };
+            return Ok(Plan { conversion, is_whole: !changes.is_empty(), changes });
+        }
         let mut noted = self.noted(from)?;
         let mut columns = granted(&noted);
         // What `--schema` has added is in no file.

@@ -15,8 +15,8 @@ use regex_lite::Regex;
 use super::needed::Needed;
 use crate::delta::log::{EMPTIED, Wanted};
 use crate::delta::store::StoredObject;
-use crate::delta::{FORMAT_1_NOTES, NOTES, Table, Version, markers};
-use crate::model::Timestamp;
+use crate::delta::{FORMAT_1_NOTES, NOTES, Table, Version, catalog_path, markers};
+use crate::model::{AppId, DatabaseField, SourceId, Timestamp};
 
 const DEFAULT_LOG_RETENTION: Duration = Duration::from_secs(30 * 86_400);
 /// A file is written at most this long before its commit, outages aside.
@@ -167,14 +167,17 @@ impl Table {
         let first_kept = self.first_kept_version(&log, kept).await?;
         let oldest_entry = entries(&log).find(|(version, _)| *version >= first_kept).map_or(cutoff, |(_, time)| time);
         let segments = markers::segment_paths(self).await?;
-        let is_expired = |note: &StoredObject| match name(note).starts_with("ids-") {
-            true => note.modified < oldest_entry.before(BEFORE_COMMIT),
+        let catalogs = Vec::from_iter(self.positions().iter().filter_map(|(id, number)| {
+            matches!(id, AppId::Source(_, SourceId::Database(DatabaseField::Catalog))).then(|| catalog_path(*number))
+        }));
+        let is_expired = |note: &StoredObject| match ["ids-", "catalog-"].iter().any(|it| name(note).starts_with(it)) {
+            true => note.modified < oldest_entry.before(BEFORE_COMMIT) && !catalogs.contains(&note.path),
             false => {
                 note.modified < settled && segments.as_ref().is_some_and(|segments| !segments.contains(&note.path))
             }
         };
         let is_ours = |note: &StoredObject| {
-            ["ids-", "markers-", "deleted-", "check-"].iter().any(|kind| name(note).starts_with(kind))
+            ["ids-", "markers-", "deleted-", "check-", "catalog-"].iter().any(|kind| name(note).starts_with(kind))
         };
         Ok(Expired {
             data,

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::logical::Logical;
 use crate::format::Cdc;
 use crate::json::{Object, items, member, members};
-use crate::model::{Column, MAX_NAME_BYTES, TimeUnit, Type};
+use crate::model::{Column, MAX_NAME_BYTES, Relation, TimeUnit, Type};
 
 const REMEMBERED_BYTES: usize = 4 << 20;
 const MAX_NESTING: usize = 10;
@@ -28,6 +28,8 @@ pub struct Shape {
     pub block: Option<String>,
     /// Its records are no change events, and have values that must be [converted](Self::convert).
     pub converts: bool,
+    /// Set if it is a database's own word.
+    pub relation: Option<Arc<Relation>>,
     /// Of the fields that hold structs with such values.
     nested: HashMap<String, Shape>,
 }

@@ -20,7 +20,7 @@ use super::values::Seen;
 use super::{Action, Destination, Events, keyless, mongo};
 use crate::format::{Certainty, Remark, Retry};
 use crate::merge::{Change, ChangeBatch, Dialect, Op, TypedRow, Wanted};
-use crate::model::{Column, KeyHash, Keying, Order, Rank, Style, Type, fold_name, fold_names};
+use crate::model::{Column, KeyHash, Keying, Logged, Order, Rank, Style, Type, fold_name, fold_names};
 use crate::runtime::{Allowance, World};
 use crate::schema::{RESCUED, SOURCE, Target};
 
@@ -134,7 +134,7 @@ impl ChangeDecoder {
             let (read, texts) = (self.read.clone(), made.clone());
             let rows = self.world.compute(move || {
                 read.decoding(certainty)
-                    .rows(&texts.iter().map(|(index, row)| (&read.events[*index], row)).collect::<Vec<_>>())
+                    .rows(&texts.iter().map(|(index, row)| (&read.events[*index], Some(row))).collect::<Vec<_>>())
             });
             let decode = |chunk: usize| {
                 let read = self.read.clone();
@@ -231,7 +231,10 @@ async fn key_events(
 
 /// Settles the table's key, and adds the deletes that follow from it.
 fn with_key(mut events: Events, mut table: Destination) -> Result<(Events, Arc<Destination>)> {
-    if table.options.is_keyed() {
+    if let Some(relation) = events.relation().cloned() {
+        table.keying = table.keying_of(&relation)?;
+        events = table.prepare(events, &relation)?;
+    } else if table.options.is_keyed() {
         table.keying = keying(&events, &table);
     }
     table.check_options()?;
@@ -292,7 +295,7 @@ impl ReadEvents {
         let (mut changes, mut last) = (Vec::with_capacity(self.events.len()), latest_arrival.unwrap_or(i64::MIN));
         for (event, key) in self.events.iter().zip(numbers) {
             let mut rank = event.rank;
-            if event.order == Order::Kept {
+            if event.order.is_kept() {
                 // This writer's clock may be behind the last one's.
                 last = Rank::writer_arrival(rank.arrival.max(last.saturating_add((!event.is_implied).into())));
                 rank.arrival = last;
@@ -303,7 +306,8 @@ impl ReadEvents {
                 key,
                 rank,
                 order: event.order,
-                logged: event.logged,
+                // Times serve only to notice a log that starts over, of which a database tells by itself.
+                logged: if event.order == Order::Exact { Logged::default() } else { event.logged },
                 traits: event.traits(),
             });
         }

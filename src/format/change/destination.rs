@@ -133,6 +133,8 @@ impl Destination {
             for field in events.clone().filter_map(|(_, action)| json::members(action.row()?).ok()).flatten() {
                 *fields.entry(field.name).or_default() |= field.value != b"null";
             }
+            let typed = events.clone().next().map_or(&[][..], |(event, _)| event.fields());
+            fields.extend(typed.iter().map(|field| (field.name.as_str().into(), true)));
             let has = |name: &str| {
                 let found =
                     fields.iter().find(|(field, _)| fold_name(field) == fold_name(name)).map(|(_, valued)| *valued);

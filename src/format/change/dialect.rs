@@ -40,7 +40,7 @@ impl ReadEvents {
         let Some(text) = event.shaped(text, stored, &self.table.options)? else { return Ok(None) };
         if self.is_strict
             && let Ok(Ok((rows, _))) =
-                (Decoding { nulls: None, ..self.decoding(Certainty::Tentative) }).rows(&[(event, &text[..])])
+                (Decoding { nulls: None, ..self.decoding(Certainty::Tentative) }).rows(&[(event, Some(&text))])
         {
             rows.into_iter().try_for_each(|row| row.map(drop))?;
         }
@@ -48,11 +48,14 @@ impl ReadEvents {
     }
 
     fn missing(&self, index: usize) -> &[String] {
-        if let Action::Complete(_, missing) = &self.actions[index] { missing } else { &[] }
+        if let Action::Complete(_, missing) | Action::Direct(missing) = &self.actions[index] { missing } else { &[] }
     }
 
-    fn sent(&self, index: usize) -> &[u8] {
-        self.actions[index].row().map_or(&[], |row| row)
+    fn sent(&self, index: usize) -> Bytes {
+        match &self.actions[index] {
+            Action::Direct(_) => self.events[index].spelled_row(),
+            action => action.row().cloned().unwrap_or_default(),
+        }
     }
 
     fn document_event(&self, index: usize) -> Result<mongo::Event, String> {
@@ -64,12 +67,13 @@ impl ReadEvents {
 
 impl Dialect for ReadEvents {
     fn sent_columns(&self, index: usize) -> Vec<String> {
-        members(self.sent(index)).unwrap_or_default().into_iter().map(|member| member.name.into_owned()).collect()
+        members(&self.sent(index)).unwrap_or_default().into_iter().map(|member| member.name.into_owned()).collect()
     }
 
     fn null_arrays(&self, index: usize) -> Vec<String> {
         let arrays = &self.arrays;
-        let row = (!arrays.is_empty() && self.events[index].may_omit_arrays()).then(|| members(self.sent(index)).ok());
+        let text = (!arrays.is_empty() && self.events[index].may_omit_arrays()).then(|| self.sent(index));
+        let row = text.as_ref().map(|text| members(text).ok());
         let nulls = row.into_iter().flatten().flatten().filter(|member| member.value == b"null");
         nulls.filter_map(|member| Some(arrays[Column::find(arrays, &member.name)?].name.clone())).collect()
     }
@@ -80,7 +84,7 @@ impl Dialect for ReadEvents {
         {
             return None;
         }
-        toast::nulled_array(self.sent(index), &self.text(earlier, Some(&arrays)))
+        toast::nulled_array(&self.sent(index), &self.text(earlier, Some(&arrays)))
     }
 
     fn has_only_key(&self, index: usize) -> bool {
@@ -101,7 +105,7 @@ impl Dialect for ReadEvents {
             // It fails only if the column is there.
             let _ = target.add_rescue_column();
             let decoding = Decoding { target: &target, nulls: None, ..self.decoding(Certainty::Inferred) };
-            let (rows, _) = decoding.rows(&texts.each_ref().map(|text| (event, &text[..]))).ok()?.ok()?;
+            let (rows, _) = decoding.rows(&texts.each_ref().map(|text| (event, Some(text)))).ok()?.ok()?;
             let [Ok(before), Ok(row)] = &rows[..] else { return None };
             Some(before.to_batch(is_sent).ok()? == row.to_batch(is_sent).ok()?)
         };
@@ -121,7 +125,7 @@ impl Dialect for ReadEvents {
         let (missing, columns) = (self.missing(index), &self.target.columns);
         let stored = missing.iter().filter_map(|field| Some(Column::named(columns, field)?.name.clone()));
         let earlier = self.text(earlier, Some(&Vec::from_iter(stored.chain(missing.iter().cloned()))));
-        self.made(index, toast::complete(self.sent(index), missing, &earlier, columns)?, missing)
+        self.made(index, toast::complete(&self.sent(index), missing, &earlier, columns)?, missing)
     }
 
     fn patch(&self, index: usize, earlier: &Row) -> Option<Made> {
@@ -137,7 +141,7 @@ impl Dialect for ReadEvents {
         let mended = toast::complete(
             &toast::without(&self.text(later, None), owed)?,
             owed,
-            self.sent(index),
+            &self.sent(index),
             &self.target.columns,
         )?;
         self.made(index, mended, &[&stored[..], self.missing(index)].concat())

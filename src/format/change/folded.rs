@@ -11,17 +11,20 @@ use super::decoder::ReadEvents;
 use super::destination::is_rank_column;
 use super::hints::Signs;
 use super::toast::TOASTABLE_BYTES;
-use super::{Action, ChangeDecoder};
+use super::{Action, ChangeDecoder, Destination, Reread};
 use crate::format::{Remark, Snapshots};
 use crate::merge::{ChangeBatch, DeletedRow, Effects, Fold, Known, Lookup, Op, Row, TypedRow, gather};
 use crate::model::{
     ARRIVAL, Column, DeadLetter, Hint, Keying, OVERLAP, POSITION, Partition, Rank, SNAPSHOT, Type, UTC, arrow_fields,
 };
 
+use crate::schema::Target;
 pub enum Outcome {
     Folded(Box<Folded>),
     /// Ask the database for these keys' documents, and fold again.
     NeedsLookup(BTreeMap<usize, Lookup>),
+    /// Start again, with these keys' rows as events that come first.
+    NeedsReread(Box<Reread>),
 }
 
 pub struct Folded {
@@ -71,6 +74,12 @@ impl ChangeDecoder {
             if !fold.lookups.is_empty() {
                 return Ok(Outcome::NeedsLookup(fold.lookups));
             }
+            let mut lacking = fold.rereads.values().map(|index| &self.read.events[*index]).peekable();
+            if let Some((event, relation)) = lacking.peek().and_then(|event| Some((*event, event.relation()?))) {
+                let key = self.read.table.key_fields(relation);
+                let keys = lacking.map(|event| event.key_values(&key)).collect();
+                return Ok(Outcome::NeedsReread(Box::new(Reread { event: event.clone(), key, keys })));
+            }
             let encoded = |(index, row, _): &(usize, Row, Rank)| {
                 if let Row::Encoded(text) = row { Some((*index, text.clone())) } else { None }
             };
@@ -108,7 +117,8 @@ impl ReadEvents {
         let typed =
             rows.iter().filter_map(|(_, row, rank)| if let Row::Typed(row) = row { Some((row, rank)) } else { None });
         let encoded = rows.iter().filter(|(_, row, _)| matches!(row, Row::Encoded(_))).map(|(.., rank)| rank);
-        let mut columns = self.layout(rows.iter().any(|(.., rank)| rank.position.is_some()))?;
+        let has_positions = self.events.relation().is_some() || rows.iter().any(|(.., rank)| rank.position.is_some());
+        let mut columns = layout(&self.table, &self.target, has_positions)?;
         self.note_gone_columns(&mut columns);
         // The events are too large to be passed over more than once.
         let (mut signs, mut applied, mut filtered) = (Signs::default(), 0, 0);
@@ -117,7 +127,7 @@ impl ReadEvents {
             match action {
                 Action::Unwanted => filtered += 1,
                 Action::Skip => {}
-                _ => applied += usize::from(!event.is_implied && !refused.contains_key(&index)),
+                _ => applied += usize::from(!event.is_implied && !event.is_reread && !refused.contains_key(&index)),
             }
         }
         if batch.is_filtered {
@@ -131,13 +141,9 @@ impl ReadEvents {
         let (rows, ranks): (Vec<&TypedRow>, Vec<&Rank>) = kept.unzip();
         let uncured =
             keying.hints.iter().filter(|hint| ranks.iter().any(|rank| is_about(hint, rank))).cloned().collect();
-        let (schema, mut ranks) = (Arc::new(Schema::new(arrow_fields(&columns))), &ranks[..]);
+        let mut ranks = &ranks[..];
         let with_ranks = |batch: RecordBatch| {
-            let own = ranks.split_off(..batch.num_rows()).unwrap_or_default();
-            let values = |column: &Column| {
-                batch.column_by_name(&column.name).cloned().unwrap_or_else(|| rank_values(&column.name, own))
-            };
-            RecordBatch::try_new(schema.clone(), columns.iter().map(values).collect())
+            with_rank(&batch, &columns, ranks.split_off(..batch.num_rows()).unwrap_or_default().iter().copied())
         };
         let rows = gather(&rows)?.into_iter().map(with_ranks).collect::<Result<_, _>>()?;
         self.encode_deleted(&mut effects);
@@ -186,45 +192,54 @@ impl ReadEvents {
             *former = if is_needed { DeletedRow::Unwritten(*index, Row::Encoded(text)) } else { DeletedRow::Unneeded };
         }
     }
-
-    /// The table's columns in their order, then the new ones, then any rank columns that it lacks.
-    fn layout(&self, has_positions: bool) -> Result<Vec<Column>> {
-        if !self.table.options.is_keyed() {
-            return Ok(self.target.columns.clone());
-        }
-        let mut decoded = self.target.columns.iter().cloned();
-        let stored = self.table.columns.iter();
-        let stored =
-            stored.filter_map(|column| if is_rank_column(column) { Some(column.clone()) } else { decoded.next() });
-        let mut columns: Vec<_> = stored.collect();
-        columns.extend(decoded);
-
-        for (name, kind, is_needed) in [
-            (POSITION, Type::Long, has_positions),
-            (OVERLAP, Type::Long, has_positions),
-            (SNAPSHOT, Type::Boolean, has_positions),
-            (ARRIVAL, Type::Timestamp, true),
-        ] {
-            match Column::find(&columns, name).map(|index| &columns[index]) {
-                Some(found) => ensure!(
-                    found.name == name && found.kind == kind && Column::find(&self.table.columns, name).is_some(),
-                    "a keyed table needs the name {name:?} for a column of its own; rename yours"
-                ),
-                None if is_needed => columns.push(Column::new(name, kind)),
-                None => {}
-            }
-        }
-        Ok(columns)
-    }
 }
 
-fn rank_values(name: &str, ranks: &[&Rank]) -> ArrayRef {
+/// The table's columns in their order, then the new ones, then any rank columns that it lacks.
+pub(super) fn layout(table: &Destination, target: &Target, has_positions: bool) -> Result<Vec<Column>> {
+    if !table.options.is_keyed() {
+        return Ok(target.columns.clone());
+    }
+    let mut decoded = target.columns.iter().cloned();
+    let stored = table.columns.iter();
+    let stored = stored.filter_map(|column| if is_rank_column(column) { Some(column.clone()) } else { decoded.next() });
+    let mut columns: Vec<_> = stored.collect();
+    columns.extend(decoded);
+
+    for (name, kind, is_needed) in [
+        (POSITION, Type::Long, has_positions),
+        (OVERLAP, Type::Long, has_positions),
+        (SNAPSHOT, Type::Boolean, has_positions),
+        (ARRIVAL, Type::Timestamp, true),
+    ] {
+        match Column::find(&columns, name).map(|index| &columns[index]) {
+            Some(found) => ensure!(
+                found.name == name && found.kind == kind && Column::find(&table.columns, name).is_some(),
+                "a keyed table needs the name {name:?} for a column of its own; rename yours"
+            ),
+            None if is_needed => columns.push(Column::new(name, kind)),
+            None => {}
+        }
+    }
+    Ok(columns)
+}
+
+/// Decoded rows with all of the table's columns.
+pub(super) fn with_rank<'r>(
+    rows: &RecordBatch,
+    columns: &[Column],
+    ranks: impl Iterator<Item = &'r Rank> + Clone,
+) -> Result<RecordBatch> {
+    let values = |column: &Column| {
+        rows.column_by_name(&column.name).cloned().unwrap_or_else(|| rank_values(&column.name, ranks.clone()))
+    };
+    Ok(RecordBatch::try_new(Arc::new(Schema::new(arrow_fields(columns))), columns.iter().map(values).collect())?)
+}
+
+fn rank_values<'r>(name: &str, ranks: impl Iterator<Item = &'r Rank>) -> ArrayRef {
     match name {
-        POSITION => Arc::new(ranks.iter().map(|rank| rank.position).collect::<Int64Array>()),
-        OVERLAP => Arc::new(Int64Array::from_iter_values(ranks.iter().map(|rank| rank.overlap.into()))),
-        SNAPSHOT => Arc::new(ranks.iter().map(|rank| Some(rank.is_snapshot)).collect::<BooleanArray>()),
-        _ => Arc::new(
-            TimestampMicrosecondArray::from_iter_values(ranks.iter().map(|rank| rank.arrival)).with_timezone(UTC),
-        ),
+        POSITION => Arc::new(ranks.map(|rank| rank.position).collect::<Int64Array>()),
+        OVERLAP => Arc::new(Int64Array::from_iter_values(ranks.map(|rank| rank.overlap.into()))),
+        SNAPSHOT => Arc::new(ranks.map(|rank| Some(rank.is_snapshot)).collect::<BooleanArray>()),
+        _ => Arc::new(TimestampMicrosecondArray::from_iter_values(ranks.map(|rank| rank.arrival)).with_timezone(UTC)),
     }
 }

@@ -81,7 +81,7 @@ impl ReadEvents {
 
     /// An event's row has all of its table's columns. Notes which have gone, and which came as they went.
     pub(super) fn note_gone_columns(&self, columns: &mut [Column]) {
-        if self.table.keying.style != Some(Style::Enveloped) {
+        if self.table.keying.style != Some(Style::Enveloped) || self.events.relation().is_some() {
             return;
         }
         let is_whole = |index: &usize| {

@@ -10,7 +10,7 @@ use super::values::{FieldConverters, Values};
 use super::{Body, ChangeEvent, Destination, Route, Verb, keyless};
 use crate::format::{Cdc, DropList};
 use crate::json::{self, Object, member, members};
-use crate::model::{Style, fold_name};
+use crate::model::{self, Order, Style, fold_name};
 
 /// What an event asks for. A row is plain JSON by now.
 #[derive(Clone)]
@@ -18,6 +18,8 @@ pub enum Action {
     Put(Bytes),
     /// A row that lacks these columns.
     Complete(Bytes, Box<[String]>),
+    /// A row in its database's own form, which lacks these columns.
+    Direct(Box<[String]>),
     Patch,
     Delete,
     Truncate,
@@ -91,6 +93,8 @@ pub struct Reader<'a> {
     mirrored: Option<&'a Arc<Route>>,
     /// For each of the key's columns, the other names that its field may have.
     aliases: Vec<Vec<String>>,
+    /// For a database's own rows: the index and the quoted name of each of the key's fields.
+    key_fields: Vec<(usize, Vec<u8>)>,
     key: Object,
     pub keys: Keys,
 }
@@ -102,7 +106,17 @@ impl<'a> Reader<'a> {
         let unread = if read.is_empty() { options.drop.clone() } else { options.drop.without(&read) };
         let (key, keys) = Default::default();
         let aliases = table.keying.key.iter().map(|name| table.aliases_of(name)).collect();
-        Self { table, converters: table.converters(), read, unread, mirrored: None, aliases, key, keys }
+        Self {
+            table,
+            converters: table.converters(),
+            read,
+            unread,
+            mirrored: None,
+            aliases,
+            key_fields: Vec::new(),
+            key,
+            keys,
+        }
     }
 
     /// Also adds to the keys.
@@ -124,6 +138,8 @@ impl<'a> Reader<'a> {
         match &change.body {
             Body::Bad(why) => Err(why.clone()),
             Body::Dropped => Ok(Action::Skip),
+            Body::Direct(operation) => Action::of_marker(*operation).map_or_else(|| self.tuple(change, *operation), Ok),
+            Body::Truncate if change.order == Order::Exact => Ok(Action::Truncate),
             _ if let unwanted @ (Ok(false) | Err(_)) = change.is_wanted(&table.options) => {
                 unwanted.map(|_| Action::Unwanted)
             }
@@ -169,6 +185,16 @@ impl<'a> Reader<'a> {
         }
     }
 
+    fn tuple(&mut self, change: &ChangeEvent, operation: model::Operation) -> Result<Action, String> {
+        if let Some(relation) = change.relation().filter(|_| self.key_fields.is_empty()) {
+            let named = |index: usize| (index, json::quote(&relation.fields[index].name));
+            self.key_fields = self.table.key_fields(relation).into_iter().map(named).collect();
+        }
+        self.key.clear();
+        let action = change.tuple_action(operation, &self.key_fields, &mut self.key)?;
+        self.key.finish_into(&mut self.keys.text);
+        Ok(action)
+    }
     fn document(&mut self, change: &ChangeEvent, payload: &[u8]) -> Result<Action, String> {
         let table = self.table;
         if table.keying.key != [mongo::ID] {
@@ -290,6 +316,10 @@ impl<'a> Reader<'a> {
             _ if let Some((name, _)) = lacking => Action::Refuse(lost_key(name)),
             (None, _) => Action::Delete,
             (_, Some(fault)) => Action::Refuse(fault.clone()),
+            // With nothing named as missing, the row is read again.
+            _ if change.order == Order::Exact && row.missing.iter().any(|name| read.touches(name)) => {
+                Action::Complete(text(), Box::default())
+            }
             _ if let Some(name) = row.missing.iter().find(|name| read.touches(name)) => Action::Refuse(format!(
                 "it leaves out the unchanged value of {name:?}, which an expression reads and --drop keeps out of the table; \
              use REPLICA IDENTITY FULL, and update the row again"

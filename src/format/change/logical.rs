@@ -217,7 +217,7 @@ fn timestamp(value: &[u8], unit: Option<TimeUnit>) -> Option<String> {
 }
 
 /// MySQL's `TIME` may be negative, or longer than a day.
-fn time_of_day(micros: i64) -> String {
+pub fn time_of_day(micros: i64) -> String {
     let (sign, seconds, fraction) =
         (if micros < 0 { "-" } else { "" }, micros.unsigned_abs() / 1_000_000, micros.unsigned_abs() % 1_000_000);
     let fraction = format!(".{fraction:06}");

@@ -10,6 +10,7 @@ mod debezium;
 mod decoder;
 mod destination;
 mod dialect;
+mod direct;
 mod folded;
 mod hints;
 mod keying;
@@ -36,18 +37,20 @@ pub use self::connect::ANY_JSON;
 pub(super) use self::connect::{Shape, Shapes};
 pub use self::decoder::ChangeDecoder;
 pub use self::destination::Destination;
+pub use self::direct::{Copied, Reread};
 pub use self::folded::{Folded, Outcome};
 use self::keys::Action;
 pub use self::logical::Decimals;
 pub use self::mongo::{DOCUMENT, ID as DOCUMENT_ID};
 pub use self::parser::{Parsed, Parser};
 pub(super) use self::rescued::restored;
+pub(super) use self::toast::quote_literally;
 use super::rules::Subject;
 use super::unpack::Place;
 use super::{Expression, Options};
 use crate::json::{member, members};
 use crate::merge::Traits;
-use crate::model::{Batch, Logged, Message, Order, Rank, Style, Wrapping};
+use crate::model::{Batch, Logged, Message, Operation, Order, Rank, Style, Wrapping};
 
 /// An expression that names one of these is about a change event, and not about its row.
 pub(super) const EVENT_FIELDS: [&str; 4] = ["op", "source", "before", "after"];
@@ -104,6 +107,8 @@ pub struct ChangeEvent {
     pub is_redriven: bool,
     /// It follows from the event before it, and had no message of its own.
     is_implied: bool,
+    /// It is what its database had for a key when asked, and has no place among the source's messages.
+    pub is_reread: bool,
     pub route: Arc<Route>,
     /// The arrival is the pipeline's to set, if the order is kept.
     pub rank: Rank,
@@ -140,6 +145,10 @@ enum Body {
     Dropped,
     /// A MongoDB event's payload.
     Document(Bytes),
+    /// Its message is in its database's own form.
+    Direct(Operation),
+    /// It stands for all of its batch, which is of a first copy.
+    Batch,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -181,7 +190,8 @@ impl ChangeEvent {
     fn traits(&self) -> Traits {
         Traits {
             style: self.style,
-            is_create: matches!(self.body, Body::Row(_, Verb::Create)),
+            is_create: matches!(self.body, Body::Row(_, Verb::Create) | Body::Direct(Operation::Insert)),
+            is_reread: self.is_reread,
             has_before: matches!(self.body, Body::Delete(Some(_)) | Body::Replace(..)),
             is_redriven: self.is_redriven,
             may_defer: self.connector == Connector::Postgres && self.style == Some(Style::Enveloped),

@@ -6,6 +6,7 @@ use bytes::Bytes;
 
 use super::connect::Shapes;
 use super::debezium::{self, Message};
+use super::direct::Relations;
 use super::{Body, ChangeEvent, Connector, Route, Sent, Verb};
 use crate::format::rows::Refusal;
 use crate::format::unpack::{Place, Rejected, Sink, Unpacker, unframed};
@@ -18,6 +19,7 @@ use crate::model::{
 pub struct Parser {
     options: Arc<Options>,
     shapes: Shapes,
+    relations: Relations,
 }
 
 pub struct Parsed {
@@ -31,11 +33,30 @@ pub struct Parsed {
 
 impl Parser {
     pub fn new(options: Arc<Options>) -> Self {
-        Self { options, shapes: Shapes::new(Cdc::Debezium) }
+        Self { options, shapes: Shapes::new(Cdc::Debezium), relations: Relations::default() }
+    }
+
+    /// As [`Self::parse`], with one event for all of a first copy's batch.
+    pub fn parse_whole(&self, batch: Batch, first: usize) -> Result<Parsed, Retry> {
+        match batch.origin.clone().database() {
+            Some(origin) => Ok(self.relations.parse(batch, origin, first, origin.first_copy().is_some())),
+            None => self.parse(batch, first),
+        }
+    }
+
+    /// The rows that a database has been asked for, as events.
+    pub fn parse_reread(batches: Vec<Batch>) -> Vec<ChangeEvent> {
+        let (parser, mut events) = (Self::new(Arc::default()), Vec::new());
+        events.extend(batches.into_iter().flat_map(|batch| parser.parse(batch, 0)).flat_map(|parsed| parsed.events));
+        events.iter_mut().for_each(|event| event.is_reread = true);
+        events
     }
 
     /// The batch comes after `before` messages of its flush.
     pub fn parse(&self, batch: Batch, first: usize) -> Result<Parsed, Retry> {
+        if let Some(origin) = batch.origin.clone().database() {
+            return Ok(self.relations.parse(batch, origin, first, false));
+        }
         let batch = Arc::new(batch);
         let events = Vec::with_capacity(batch.messages.len());
         let parsed = Parsed { batch: batch.clone(), events, copied_bytes: 0, heartbeat: None };
@@ -85,7 +106,7 @@ impl Parsing<'_> {
             self.by_topic = Arc::new(Route::of_topic(topic));
         }
         let arrival = match order {
-            Order::Kept => 0,
+            Order::Kept | Order::Exact => 0,
             Order::Lost(Timestamp(arrival)) | Order::Recorded(arrival) => arrival,
         };
         let (bytes, key) = (self.keep(text), key.map(|key| self.keep(key)));
@@ -99,6 +120,7 @@ impl Parsing<'_> {
             messages_before: self.before as u32,
             is_redriven: letter.is_some(),
             is_implied: false,
+            is_reread: false,
             route: self.by_topic.clone(),
             rank: Rank { arrival, ..Rank::UNKNOWN },
             order,
@@ -122,7 +144,7 @@ impl Sink for Parsing<'_> {
     const TAKES_SHAPED: bool = false;
 
     fn record(&mut self, text: &[u8], place: &Place) -> Result<(), Refusal> {
-        let Parser { options, shapes } = self.parser;
+        let Parser { options, shapes, .. } = self.parser;
         if options.cdc == Cdc::Off {
             if options.format != Format::Raw {
                 json::object(text, |cursor, _| cursor.skip()).map_err(Refusal::Bad)?;

@@ -49,21 +49,34 @@ impl ChangeEvent {
 }
 
 impl Decoding<'_> {
-    /// Each text as a row, or the words for its dead letter.
-    pub fn rows(self, mut texts: &[(&ChangeEvent, impl AsRef<[u8]>)]) -> Result<Decoded<Result<TypedRow, String>>> {
+    /// Each text as a row, or the words for its dead letter. An event that has no text has its database's own row.
+    pub fn rows(
+        self,
+        mut texts: &[(&ChangeEvent, Option<impl AsRef<[u8]>>)],
+    ) -> Result<Decoded<Result<TypedRow, String>>> {
         let (mut decoded, mut remarks) = (Vec::with_capacity(texts.len()), BTreeSet::new());
         let leaves = self.target.columns.iter().map(Column::leaves).sum::<usize>().max(1);
         while !texts.is_empty() {
             let capacity = texts.len().min(BATCH_CELLS / 2 / leaves + 1);
             let (mut rows, mut refusals, mut cells) =
                 (Rows::new(self.target, self.certainty, capacity), Vec::with_capacity(capacity), 0);
-            let mut bytes = 0;
+            let (mut bytes, mut columns) = (0, None);
             while cells < BATCH_CELLS
                 && refusals.len() < capacity
                 && let Some((event, text)) = texts.split_off_first()
             {
-                let (text, extras) = (text.as_ref(), event.extras(self.options, rows.takes_extras()));
-                refusals.push(match rows.push(text, &extras) {
+                let extras = event.extras(self.options, rows.takes_extras());
+                let (text, outcome) = match text {
+                    Some(text) => (text.as_ref(), rows.push(text.as_ref(), &extras)),
+                    None => {
+                        let columns = columns.get_or_insert_with(|| rows.columns_of(event.fields()));
+                        (
+                            &event.sent.bytes[..],
+                            rows.push_tuple(event.fields(), columns, event.images().after(), &extras),
+                        )
+                    }
+                };
+                refusals.push(match outcome {
                     Ok(()) => None,
                     Err(Refusal::Bad(why)) => Some(why),
                     Err(Refusal::NeedsInference) => return Ok(Err(Retry::Infer)),
@@ -88,8 +101,8 @@ impl Decoding<'_> {
         for (event, action) in events.iter().zip(actions) {
             let mut op = self.op(action);
             match event.row_for(action, self.options) {
-                Ok(None) => {}
-                Ok(Some(text)) => {
+                Ok(None) if !matches!(action, Action::Direct(_)) => {}
+                Ok(text) => {
                     owners.push(ops.len());
                     texts.push((event, text));
                 }
@@ -116,7 +129,10 @@ impl Decoding<'_> {
         let column = |field: &String| Column::find(columns, field).map_or(field, |index| &columns[index].name).clone();
         match action {
             Action::Put(_) => Op::Put(None),
-            Action::Complete(_, missing) => Op::Partial(None, missing.iter().map(column).collect()),
+            Action::Direct(missing) if missing.is_empty() => Op::Put(None),
+            Action::Complete(_, missing) | Action::Direct(missing) => {
+                Op::Partial(None, missing.iter().map(column).collect())
+            }
             Action::Patch => Op::Patch,
             Action::Delete => Op::Delete,
             Action::Truncate => Op::Truncate,

@@ -11,7 +11,7 @@ use crate::model::{Column, fold_name, fold_names};
 /// PostgreSQL moves no value out of a row that is smaller than about twice this.
 pub const TOASTABLE_BYTES: usize = 1000;
 
-const PLACEHOLDER: &[u8] = b"__debezium_unavailable_value";
+pub const PLACEHOLDER: &[u8] = b"__debezium_unavailable_value";
 const IN_BASE64: &[u8] = b"X19kZWJleml1bV91bmF2YWlsYWJsZV92YWx1ZQ==";
 const AS_UUID: &[u8] = br#""b68a35a7-17ad-35b3-af2a-ae46edb4545a""#;
 /// An hstore that is sent as JSON text.
@@ -22,6 +22,14 @@ pub fn is_placeholder(value: &[u8]) -> bool {
     (PLACEHOLDER.len()..=2000).contains(&value.len()) && !matches!(value, [b'"', b'0'..=b'9', ..]) && is_one(value)
 }
 
+/// A JSON string that is never taken for a placeholder.
+pub fn quote_literally(text: &str) -> Vec<u8> {
+    let quoted = quote(text);
+    match is_placeholder(&quoted) {
+        true => [format!("\"\\u{:04x}", quoted[1]).as_bytes(), &quoted[2..]].concat(),
+        false => quoted,
+    }
+}
 fn is_one(value: &[u8]) -> bool {
     match value {
         [b'"', text @ .., b'"'] => [PLACEHOLDER, IN_BASE64, AS_HSTORE].contains(&text),

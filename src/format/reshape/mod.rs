@@ -2,6 +2,7 @@
 //! rewritten value comes out as one that has just been ingested does.
 
 mod cast;
+mod migration;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use arrow_schema::Schema;
 use arrow_select::interleave::interleave;
 use arrow_select::take::take;
 
+pub use self::migration::Migration;
 use super::DropList;
 use super::change::restored;
 use super::rows::{Certainty, Extras, Refusal, Rows};
@@ -28,6 +30,8 @@ pub struct Reshape {
     /// The new partitions, whose values must be made or checked.
     partitions: Vec<Partition>,
     drop: DropList,
+    /// Set if this is all that is done.
+    migration: Option<Migration>,
 }
 
 /// Why the new columns will not do.
@@ -53,11 +57,18 @@ fn batch(columns: &[Column], values: Vec<ArrayRef>, rows: usize) -> Result<Recor
 
 impl Reshape {
     pub fn new(from: Vec<Column>, to: Vec<Column>, partitions: Vec<Partition>, drop: DropList) -> Self {
-        Self { sources: cast::sources(&from, &to), from, to, partitions, drop }
+        Self { sources: cast::sources(&from, &to), from, to, partitions, drop, migration: None }
+    }
+
+    pub fn migrating(migration: Migration) -> Self {
+        Self { migration: Some(migration), ..Self::new(Vec::new(), Vec::new(), Vec::new(), DropList::default()) }
     }
 
     /// Fails with a [`Setback`] if other columns would do.
     pub fn apply(&self, rows: &RecordBatch) -> Result<RecordBatch> {
+        if let Some(migration) = &self.migration {
+            return migration.apply(rows);
+        }
         let count = rows.num_rows();
         let cast = |(sources, to): (&Vec<usize>, &Column)| {
             let is_partitioning = self.partitions.iter().any(|partition| {

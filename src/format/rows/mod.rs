@@ -2,6 +2,7 @@
 
 mod avro;
 mod json;
+mod postgres;
 #[cfg(test)]
 mod tests;
 

@@ -140,6 +140,10 @@ impl Rules {
         self.filter.is_none() && self.transforms.is_empty()
     }
 
+    /// Whether an expression reads this top-level field.
+    pub fn names(&self, field: &str) -> bool {
+        self.filter.iter().chain(self.transforms.iter().map(Transform::expression)).any(|it| it.names(field))
+    }
     pub fn writes(&self, column: &str) -> bool {
         self.transforms.iter().any(|transform| transform.writes(column))
     }

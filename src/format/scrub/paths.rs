@@ -29,6 +29,10 @@ impl DropList {
         self.paths.is_empty()
     }
 
+    /// Whether the whole of a top-level field goes.
+    pub fn removes(&self, field: &str) -> bool {
+        Self::new(&[field.to_owned()]).without(self).is_empty()
+    }
     pub fn union(&self, other: &Self) -> Self {
         let added = other.paths.iter().filter(|path| !self.paths.contains(path));
         Self { paths: self.paths.iter().chain(added).cloned().collect() }

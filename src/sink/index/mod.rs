@@ -23,7 +23,7 @@ use self::runs::Index;
 use super::budgets::Budgets;
 use crate::delta::log::actions::Add;
 use crate::delta::markers::{Kind, SLOTS};
-use crate::delta::{Definition, Store, Table, Version};
+use crate::delta::{Definition, Proposal, Store, Table, Version};
 use crate::merge::Run;
 use crate::model::{
     Column, Floors, Head, KeyHash, KeyState, OnDataLoss, POSITION, Rank, RowAddress, TableField, Timeline, Timestamp,
@@ -177,6 +177,16 @@ impl KeyIndex {
         order::run(table)
     }
 
+    /// Has every later change rank above all that the table has. False if it has nothing.
+    pub fn begin_epoch(table: &Table, proposal: &mut Proposal) -> bool {
+        let (mut timeline, Some(latest)) = (order::timeline(table), Self::latest_arrival(table)) else { return false };
+        timeline.head.get_or_insert(Head::of_arrived(0, None));
+        timeline.suspect_from = None;
+        timeline.restart(latest);
+        order::stamp_timeline(proposal, &timeline);
+        proposal.is_exclusive = true;
+        true
+    }
     /// The ranks that these markers have, of those that there are.
     pub async fn marked(&self, markers: &[KeyHash]) -> Result<HashMap<KeyHash, Rank>> {
         let key_states = markers.iter().zip(self.key_states(markers).await?);

@@ -14,6 +14,11 @@ use crate::model::{DeadLetter, Rank, Style};
 
 impl ChangeEvent {
     pub(super) fn letter(&self, rank: Rank, error: String, options: &Options) -> DeadLetter {
+        if let spelled @ Self { body: Body::Row(..) | Body::Delete(_) | Body::Replace(..), .. } = &self.spelled(true)
+            && matches!(self.body, Body::Direct(_))
+        {
+            return spelled.letter(rank, error, options);
+        }
         let sent = &self.sent;
         let layout = if self.style == Some(Style::Rows) { Layout::Record } else { Layout::Unknown };
         let rejected = Rejected { bytes: &sent.bytes, size: sent.size, why: error, layout };
