@@ -5,6 +5,7 @@ import sys
 import append
 import backlog
 import cold
+import database
 import endurance
 import formats
 import measure
@@ -30,7 +31,9 @@ BENCHMARKS = {
     "snapshot": mirror.snapshot,
     "hot-keys": mirror.hot_keys,
     "many-tables": mirror.many_tables,
-    "retype": retype.speed,
+    "postgres": database.speed,
+    "postgres-debezium": database.through_debezium,
+"retype": retype.speed,
     "backlog": backlog.speed,
     "warm": warm.cost,
     "cold": cold.start,

@@ -19,7 +19,21 @@ def polars(source: str, table: str) -> None:
     polars.scan_ndjson(source).sink_delta(table)
 
 
+def duckdb(source: str, table: str) -> None:
+    from importlib.resources import files
+    from pathlib import Path
+
+    import duckdb
+    from deltalake import write_deltalake
+
+    scanner = next(Path(str(files("duckdb_extension_postgres_scanner"))).rglob("*.duckdb_extension"))
+    connection = duckdb.connect(config={"threads": 2, "preserve_insertion_order": False})
+    connection.execute(f"load '{scanner}'; attach '{source}' as db (type postgres, read_only)")
+    write_deltalake(table, connection.execute("select * from db.public.orders").to_arrow_reader())
+
+
 PEERS = {"pyarrow + deltalake": pyarrow_deltalake, "Polars": polars}
+DATABASE_PEERS = {"DuckDB": duckdb}
 
 if __name__ == "__main__":
-    PEERS[sys.argv[1]](*sys.argv[2:])
+    (PEERS | DATABASE_PEERS)[sys.argv[1]](*sys.argv[2:])

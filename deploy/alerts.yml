@@ -47,6 +47,27 @@ groups:
         annotations:
           summary: "The last heartbeat of {{ $labels.pipeline }} is {{ $value | humanizeDuration }} old. Check Debezium."
 
+      - alert: AlluviumRetainedWal
+        expr: alluvium_retained_wal_bytes > 10 * 2^30 or alluvium_safe_wal_bytes < alluvium_retained_wal_bytes
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: "The slot of {{ $labels.pipeline }} holds much WAL. Look for lag, or a long transaction."
+
+      - alert: AlluviumOplogLeft
+        expr: alluvium_oplog_left_seconds < alluvium_commit_lag_seconds
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.pipeline }} is behind by over half of the oplog. Enlarge the oplog."
+
+      - alert: AlluviumTablesLeftOut
+        expr: alluvium_tables_left_out > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pipeline }} leaves {{ $value }} tables out. `alluvium status` gives the cure."
+
       - alert: AlluviumNotice
         expr: alluvium_notices > 0
         for: 1h

@@ -1,6 +1,6 @@
 AWSTemplateFormatVersion: "2010-09-09"
 Transform: AWS::Serverless-2016-10-31
-Description: Alluvium lands a new SQS queue, and optionally a Kinesis stream, in a Delta Lake table, exactly once.
+Description: Alluvium lands a new SQS queue, and optionally a Kinesis stream, in Delta Lake, or mirrors a database there.
 
 Parameters:
   Bucket:
@@ -66,6 +66,27 @@ Parameters:
     Type: String
     Description: The stream's KMS key, if it is one of your own.
     Default: ""
+  DatabaseUrl:
+    Type: String
+    Description: A database to mirror on a schedule, in place of the queue. The prefix then holds its tables.
+    NoEcho: true
+    Default: ""
+  DatabaseTables:
+    Type: String
+    Description: Each table's path under the prefix.
+    Default: "{schema}/{table}"
+  DatabaseUserArn:
+    Type: String
+    Description: For RDS's IAM tokens, arn:aws:rds-db:REGION:ACCOUNT:dbuser:RESOURCE/USER.
+    Default: ""
+  SubnetIds:
+    Type: CommaDelimitedList
+    Description: Subnets from which both the database and S3 can be reached, if it is in a VPC.
+    Default: ""
+  SecurityGroupIds:
+    Type: CommaDelimitedList
+    Description: The function's groups in that VPC.
+    Default: ""
   AlarmTopicArn:
     Type: String
     Description: An SNS topic for the alarms to notify.
@@ -80,12 +101,16 @@ Parameters:
 Mappings:
   # CloudFormation has no arithmetic. These are the values that terraform/main.tf works out.
   Freshness:
-    "30": {Timeout: 20, Window: 10, Visibility: 130, AlarmAge: 300, AlarmAgeMs: 300000}
-    "60": {Timeout: 20, Window: 40, Visibility: 160, AlarmAge: 300, AlarmAgeMs: 300000}
-    "120": {Timeout: 40, Window: 80, Visibility: 320, AlarmAge: 600, AlarmAgeMs: 600000}
-    "300": {Timeout: 100, Window: 200, Visibility: 800, AlarmAge: 1500, AlarmAgeMs: 1500000}
+    "30": {Timeout: 20, Window: 10, Visibility: 130, AlarmAge: 300, AlarmAgeMs: 300000, Rate: rate(1 minute)}
+    "60": {Timeout: 20, Window: 40, Visibility: 160, AlarmAge: 300, AlarmAgeMs: 300000, Rate: rate(1 minute)}
+    "120": {Timeout: 40, Window: 80, Visibility: 320, AlarmAge: 600, AlarmAgeMs: 600000, Rate: rate(2 minutes)}
+    "300": {Timeout: 100, Window: 200, Visibility: 800, AlarmAge: 1500, AlarmAgeMs: 1500000, Rate: rate(5 minutes)}
 
 Conditions:
+  HasQueue: !Equals [!Ref DatabaseUrl, ""]
+  HasDatabase: !Not [!Condition HasQueue]
+  HasDatabaseUser: !Not [!Equals [!Ref DatabaseUserArn, ""]]
+  HasVpc: !Not [!Equals [!Join ["", !Ref SubnetIds], ""]]
   HasKmsKey: !Not [!Equals [!Ref KmsKeyArn, ""]]
   HasStream: !Not [!Equals [!Ref StreamArn, ""]]
   HasStreamKmsKey: !And [!Condition HasStream, !Not [!Equals [!Ref StreamKmsKeyArn, ""]]]
@@ -95,6 +120,7 @@ Conditions:
 Resources:
   Queue:
     Type: AWS::SQS::Queue
+    Condition: HasQueue
     DeletionPolicy: RetainExceptOnCreate
     UpdateReplacePolicy: Retain
     Properties:
@@ -108,6 +134,7 @@ Resources:
 
   DeadLetterQueue:
     Type: AWS::SQS::Queue
+    Condition: HasQueue
     DeletionPolicy: RetainExceptOnCreate
     UpdateReplacePolicy: Retain
     Properties:
@@ -132,14 +159,27 @@ Resources:
           - Effect: Allow
             Principal: {Service: lambda.amazonaws.com}
             Action: sts:AssumeRole
+      ManagedPolicyArns: !If
+        - HasVpc
+        - [!Sub "arn:${AWS::Partition}:iam::aws:policy/service-role/AWSLambdaVPCAccessExecutionRole"]
+        - !Ref AWS::NoValue
       Policies:
         - PolicyName: alluvium
           PolicyDocument:
             Version: "2012-10-17"
             Statement:
-              - Effect: Allow
-                Action: [sqs:ReceiveMessage, sqs:DeleteMessage, sqs:ChangeMessageVisibility, sqs:GetQueueAttributes]
-                Resource: !GetAtt Queue.Arn
+              - !If
+                - HasQueue
+                - Effect: Allow
+                  Action: [sqs:ReceiveMessage, sqs:DeleteMessage, sqs:ChangeMessageVisibility, sqs:GetQueueAttributes]
+                  Resource: !GetAtt Queue.Arn
+                - !Ref AWS::NoValue
+              - !If
+                - HasDatabaseUser
+                - Effect: Allow
+                  Action: rds-db:connect
+                  Resource: !Ref DatabaseUserArn
+                - !Ref AWS::NoValue
               - Effect: Allow
                 Action: [s3:GetObject, s3:PutObject, s3:DeleteObject, s3:AbortMultipartUpload]
                 Resource: !Sub arn:${AWS::Partition}:s3:::${Bucket}/${Prefix}/*
@@ -183,33 +223,66 @@ Resources:
       Handler: bootstrap
       Architectures: [!Ref Architecture]
       MemorySize: !Ref MemorySize
-      Timeout: !FindInMap [Freshness, !Ref FreshnessSeconds, Timeout]
+      # An invocation ends once it has drained its database, so only a copy takes this long.
+      Timeout: !If [HasDatabase, 900, !FindInMap [Freshness, !Ref FreshnessSeconds, Timeout]]
+      ReservedConcurrentExecutions: !If [HasDatabase, 1, !Ref AWS::NoValue]
+      VpcConfig: !If [HasVpc, {SubnetIds: !Ref SubnetIds, SecurityGroupIds: !Ref SecurityGroupIds}, !Ref AWS::NoValue]
       Role: !GetAtt Role.Arn
       LoggingConfig:
         LogGroup: !Ref Logs
       Environment:
         # An empty variable counts as unset.
         Variables:
-          DELTA_TABLE_URI: !Sub s3://${Bucket}/${Prefix}
-          BUFFER_MORE_QUEUE_URL: !Ref Queue
+          DELTA_TABLE_URI: !If [HasQueue, !Sub "s3://${Bucket}/${Prefix}", !Sub "s3://${Bucket}/${Prefix}/${DatabaseTables}"]
+          BUFFER_MORE_QUEUE_URL: !If [HasQueue, !Ref Queue, ""]
+          ALLUVIUM_SOURCE: !Ref DatabaseUrl
           ALLUVIUM_ENVELOPE: !Ref Envelope
           ALLUVIUM_SCHEMA: !Ref Schema
           ALLUVIUM_PARTITION_BY: !Ref PartitionBy
       Events:
-        Messages:
-          Type: SQS
-          Properties:
-            Queue: !GetAtt Queue.Arn
-            BatchSize: 10000
-            MaximumBatchingWindowInSeconds: !FindInMap [Freshness, !Ref FreshnessSeconds, Window]
-            ScalingConfig:
-              MaximumConcurrency: !Ref MaximumConcurrency
         Upkeep:
           Type: Schedule
           Properties:
-            Description: Has Alluvium do the upkeep that is due.
+            Description: Has Alluvium drain its database, and do the upkeep that is due.
             # A chore waits for the first event after it is due. Every second one is just past the hour.
-            Schedule: rate(31 minutes)
+            Schedule: !If [HasQueue, rate(31 minutes), !FindInMap [Freshness, !Ref FreshnessSeconds, Rate]]
+
+  FunctionMessages:
+    Type: AWS::Lambda::EventSourceMapping
+    Condition: HasQueue
+    Properties:
+      EventSourceArn: !GetAtt Queue.Arn
+      FunctionName: !Ref Function
+      BatchSize: 10000
+      MaximumBatchingWindowInSeconds: !FindInMap [Freshness, !Ref FreshnessSeconds, Window]
+      ScalingConfig:
+        MaximumConcurrency: !Ref MaximumConcurrency
+
+  # The next event does all that a failed or a waiting one would.
+  NoRetries:
+    Type: AWS::Lambda::EventInvokeConfig
+    Condition: HasDatabase
+    Properties:
+      FunctionName: !Ref Function
+      Qualifier: $LATEST
+      MaximumRetryAttempts: 0
+      MaximumEventAgeInSeconds: 60
+
+  RetainedWalAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: HasDatabase
+    Properties:
+      AlarmDescription: PostgreSQL holds over 10 GiB of WAL for the mirror. Look for errors, or a long transaction.
+      Namespace: Alluvium
+      MetricName: RetainedWalBytes
+      Dimensions: [{Name: FunctionName, Value: !Ref Function}]
+      Statistic: Minimum
+      Period: 900
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 10737418240
+      TreatMissingData: ignore
+      AlarmActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
 
   StreamTrigger:
     Type: AWS::Lambda::EventSourceMapping
@@ -244,6 +317,7 @@ Resources:
 
   AgeAlarm:
     Type: AWS::CloudWatch::Alarm
+    Condition: HasQueue
     Properties:
       AlarmDescription: The table is falling behind its queue.
       Namespace: AWS/SQS
@@ -259,6 +333,7 @@ Resources:
 
   DeadLetterQueueAlarm:
     Type: AWS::CloudWatch::Alarm
+    Condition: HasQueue
     Properties:
       AlarmDescription: Messages have used up their deliveries, and wait in the DLQ.
       Namespace: AWS/SQS
@@ -338,10 +413,13 @@ Resources:
 
 Outputs:
   QueueUrl:
+    Condition: HasQueue
     Value: !Ref Queue
   QueueArn:
+    Condition: HasQueue
     Value: !GetAtt Queue.Arn
   DeadLetterQueueUrl:
+    Condition: HasQueue
     Value: !Ref DeadLetterQueue
   FunctionName:
     Value: !Ref Function

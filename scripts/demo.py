@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any
 import boto3
 
 from harness import servers
+from harness.postgres import postgres
 
 Record = dict[str, Any]
 
@@ -37,12 +39,14 @@ class Cloud:
             aws_secret_access_key=servers.SEALED["AWS_SECRET_ACCESS_KEY"],
         )
 
-    def alluvium(self, words: str) -> None:
+    def start(self, words: str) -> subprocess.Popen[bytes]:
         print(f"\n$ alluvium {words}", flush=True)
         endpoints = {f"AWS_ENDPOINT_URL_{service.upper()}": url for service, url in self.endpoints.items()}
-        done = subprocess.run([self.binary, *shlex.split(words)], cwd=self.folder, env=servers.SEALED | endpoints)
-        if done.returncode:
-            raise SystemExit(f"that exited with {done.returncode}")
+        return subprocess.Popen([self.binary, *shlex.split(words)], cwd=self.folder, env=servers.SEALED | endpoints)
+
+    def alluvium(self, words: str) -> None:
+        if code := self.start(words).wait():
+            raise SystemExit(f"that exited with {code}")
 
 
 @contextlib.contextmanager
@@ -103,6 +107,33 @@ def changes(cloud: Cloud) -> None:
     cloud.alluvium("show s3://lake/shop/public/customers")
 
 
+def mirror(cloud: Cloud) -> None:
+    heading("PostgreSQL itself: its tables are copied, and then a worker follows its log")
+    with postgres() as server, server.connect() as connection:
+
+        def sql(statement: str) -> None:
+            print(f"\npostgres=# {statement}", flush=True)
+            connection.execute(statement)
+
+        def stored() -> bool:
+            query = "select bool_and(confirmed_flush_lsn >= %s) from pg_replication_slots"
+            return bool(connection.execute(query, [end]).fetchall()[0][0])
+
+        sql("create table plans (id int primary key, name text, price numeric(6, 2))")
+        sql("insert into plans values (1, 'free', 0), (2, 'pro', 12), (3, 'team', 40)")
+        ingest = f"ingest {server.url()} 's3://lake/live/{{schema}}/{{table}}'"
+        cloud.alluvium(f"{ingest} --drain")
+        with cloud.start(f"{ingest} --flush-interval 200ms") as worker:
+            try:
+                sql("alter table plans add currency text default 'EUR'")
+                sql("update plans set price = 15 where name = 'pro'; delete from plans where name = 'team'")
+                end = connection.execute("select pg_current_wal_lsn()").fetchall()[0][0]
+                while worker.poll() is None and not stored():
+                    time.sleep(0.1)
+            finally:
+                worker.terminate()
+        cloud.alluvium("show s3://lake/live/public/plans")
+        cloud.alluvium(ingest.replace("ingest", "detach"))
 def bill(cloud: Cloud) -> None:
     heading("The bill: each run above priced its own requests. This is a month of 200 messages a second")
     cloud.alluvium("plan --rate 200 --size 1KiB --freshness 2m")
@@ -117,7 +148,7 @@ def main() -> None:
         raise SystemExit(f"there is no program at {binary}; check ALLUVIUM_BINARY")
     heading("Starting MinIO and ministack on 127.0.0.1")
     with tempfile.TemporaryDirectory(prefix="alluvium-demo-") as folder, local_cloud(binary, Path(folder)) as cloud:
-        for step in (queue, stream, changes, bill):
+        for step in (queue, stream, mirror, changes, bill):
             step(cloud)
     heading("The servers are stopped, and their data is removed")
 

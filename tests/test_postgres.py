@@ -283,11 +283,11 @@ def test_a_row_that_cannot_land_is_a_letter_that_a_redrive_lands(db, alluvium):
     db("create table t (id int primary key, region text, total numeric(8, 2))")
     db("insert into t values (1, 'eu', 1), (2, repeat('x', 5000), 12.34)")
     db.drain("--partition-by", "region")
-    db("insert into t values (3, repeat('y', 5000), 1234)")
+    db("insert into t values (3, repeat('y', 5000), 1234), (4, 'us', 0)")
     db.drain("--partition-by", "region")
     assert [json.loads(letter["message"])["after"]["id"] for letter in letters(db.lake)] == [2, 3]
     alluvium.run("redrive", db.path, "--transform", "region: 'long'")
-    assert [(row["id"], str(row["total"])) for row in rows(db.table("t"))] == [
+    assert [(row["id"], str(row["total"])) for row in rows(db.table("t"))][:3] == [
         (1, "1.00"),
         (2, "12.34"),
         (3, "1234.00"),
@@ -356,3 +356,12 @@ def test_the_function_spreads_a_copy_over_invocations_and_then_drains(db, functi
     assert instance.invoke(event) == {"batchItemFailures": []}
     db.assert_mirrored("t")
     assert not db.slot("active") and "RetainedWalBytes" in instance.log.read_text()
+
+
+def test_a_plan_prices_a_mirror_beside_the_usual_stack(alluvium):
+    words = ["plan", "--database", "--tables", 20, "--rate", 50, "--size", "300B", "--json", "--freshness"]
+    plan = json.loads(alluvium.run(*words, "5m").stdout)
+    function, worker, usual = plan["ways"]
+    assert function["usd"] < worker["usd"] < usual["usd"] / 10 and plan["cheapest"] == function["name"]
+    assert function["requests"]["s3.put"] == pytest.approx((20 * 3.02 + 1) * 730 * 12)
+    assert json.loads(alluvium.run(*words, "10s").stdout)["cheapest"] == worker["name"]

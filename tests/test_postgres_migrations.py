@@ -27,7 +27,7 @@ MIGRATIONS = {
     "dropped and added again": ("alter table t drop mood; alter table t add mood mood", False),
     "replaced by a backfill": (
         "alter table t add c text; update t set c = a || '!'; alter table t drop a; alter table t rename c to a",
-        None,
+        False,
     ),
     "widened": ("alter table t alter n type bigint using n * 10000000000", True),
     "a widened key": ("alter table t alter id type bigint", True),
@@ -58,7 +58,7 @@ def test_a_stopped_mirror_follows(db, name):
     db(*TABLE)
     db.drain()
     db(statements)
-    assert is_copied in (None, "copied again" in db.drain()["log"])
+    assert is_copied == ("copied again" in db.drain()["log"])
     db.assert_mirrored("t")
     db(CHANGE)
     assert db.drain()["rows"] == 1
@@ -72,7 +72,7 @@ def test_changes_from_before_and_after_are_matched_to_their_columns(db, name):
     db("update t set a = 'before' where id < 4", "insert into t values (7, 'a7', 'b7')", MIGRATIONS[name][0], CHANGE)
     log = db.drain("--flush-messages", "2")["log"]
     db.assert_mirrored("t")
-    assert ("copied again" in log) == (MIGRATIONS[name][1] is not False or name == "dropped and added again")
+    assert ("copied again" in log) == (MIGRATIONS[name][1] or name == "dropped and added again")
 
 
 def test_a_running_mirror_follows_one_after_another(db):

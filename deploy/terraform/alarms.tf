@@ -1,9 +1,11 @@
 resource "aws_cloudwatch_metric_alarm" "age" {
+  count = local.queues
+
   alarm_name          = "${var.name}-age"
   alarm_description   = "The table is falling behind its queue."
   namespace           = "AWS/SQS"
   metric_name         = "ApproximateAgeOfOldestMessage"
-  dimensions          = { QueueName = aws_sqs_queue.messages.name }
+  dimensions          = { QueueName = aws_sqs_queue.messages[0].name }
   statistic           = "Maximum"
   period              = 300
   evaluation_periods  = 2
@@ -31,11 +33,13 @@ resource "aws_cloudwatch_metric_alarm" "iterator_age" {
 }
 
 resource "aws_cloudwatch_metric_alarm" "dead_letters" {
+  count = local.queues
+
   alarm_name          = "${var.name}-dlq"
   alarm_description   = "Messages have used up their deliveries, and wait in the DLQ."
   namespace           = "AWS/SQS"
   metric_name         = "ApproximateNumberOfMessagesVisible"
-  dimensions          = { QueueName = aws_sqs_queue.dead_letters.name }
+  dimensions          = { QueueName = aws_sqs_queue.dead_letters[0].name }
   statistic           = "Maximum"
   period              = 300
   evaluation_periods  = 1
@@ -44,6 +48,23 @@ resource "aws_cloudwatch_metric_alarm" "dead_letters" {
   # An idle queue sends no metrics, though its messages are still there.
   treat_missing_data = "ignore"
   alarm_actions      = var.alarm_topic_arn[*]
+}
+
+resource "aws_cloudwatch_metric_alarm" "retained_wal" {
+  count = local.databases
+
+  alarm_name          = "${var.name}-retained-wal"
+  alarm_description   = "PostgreSQL holds over 10 GiB of WAL for the mirror. Look for errors, or a long transaction."
+  namespace           = "Alluvium"
+  metric_name         = "RetainedWalBytes"
+  dimensions          = { FunctionName = aws_lambda_function.ingest.function_name }
+  statistic           = "Minimum"
+  period              = 900
+  evaluation_periods  = 1
+  comparison_operator = "GreaterThanThreshold"
+  threshold           = 10 * pow(2, 30)
+  treat_missing_data  = "ignore"
+  alarm_actions       = var.alarm_topic_arn[*]
 }
 
 resource "aws_cloudwatch_metric_alarm" "errors" {

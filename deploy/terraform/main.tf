@@ -1,4 +1,4 @@
-# Alluvium lands a new SQS queue, and optionally a Kinesis stream, in a Delta Lake table, exactly once.
+# Alluvium lands a new SQS queue, and optionally a Kinesis stream, in Delta Lake, or mirrors a database there.
 
 terraform {
   required_version = ">= 1.5"
@@ -20,23 +20,32 @@ locals {
   visibility = 6 * local.timeout + local.window
   alarm_age  = max(300, 5 * var.freshness_seconds)
 
+  queues    = var.database == null ? 1 : 0
+  databases = 1 - local.queues
+  minutes   = max(1, floor(var.freshness_seconds / 60))
+  vpcs      = [for database in var.database[*] : database if length(database.subnet_ids) > 0]
+
   bucket_arn = "arn:${data.aws_partition.current.partition}:s3:::${var.bucket}"
 }
 
 resource "aws_sqs_queue" "messages" {
+  count = local.queues
+
   name                       = var.name
   sqs_managed_sse_enabled    = true
   message_retention_seconds  = 7 * 86400
   visibility_timeout_seconds = local.visibility
 
   redrive_policy = jsonencode({
-    deadLetterTargetArn = aws_sqs_queue.dead_letters.arn
+    deadLetterTargetArn = aws_sqs_queue.dead_letters[0].arn
     # A bad message goes to the table's dead letters. Only an outage uses these up.
     maxReceiveCount = 100
   })
 }
 
 resource "aws_sqs_queue" "dead_letters" {
+  count = local.queues
+
   name                    = "${var.name}-dlq"
   sqs_managed_sse_enabled = true
   # Longer than the queue's, since a message keeps its age when it is moved.
@@ -58,9 +67,22 @@ resource "aws_iam_role" "function" {
 }
 
 data "aws_iam_policy_document" "function" {
-  statement {
-    actions   = ["sqs:ReceiveMessage", "sqs:DeleteMessage", "sqs:ChangeMessageVisibility", "sqs:GetQueueAttributes"]
-    resources = [aws_sqs_queue.messages.arn]
+  dynamic "statement" {
+    for_each = aws_sqs_queue.messages[*].arn
+
+    content {
+      actions   = ["sqs:ReceiveMessage", "sqs:DeleteMessage", "sqs:ChangeMessageVisibility", "sqs:GetQueueAttributes"]
+      resources = [statement.value]
+    }
+  }
+
+  dynamic "statement" {
+    for_each = compact(var.database[*].user_arn)
+
+    content {
+      actions   = ["rds-db:connect"]
+      resources = [statement.value]
+    }
   }
 
   statement {
@@ -120,6 +142,13 @@ resource "aws_iam_role_policy" "function" {
   policy = data.aws_iam_policy_document.function.json
 }
 
+resource "aws_iam_role_policy_attachment" "vpc" {
+  count = length(local.vpcs)
+
+  role       = aws_iam_role.function.name
+  policy_arn = "arn:${data.aws_partition.current.partition}:iam::aws:policy/service-role/AWSLambdaVPCAccessExecutionRole"
+}
+
 resource "aws_lambda_function" "ingest" {
   function_name    = var.name
   filename         = var.package
@@ -128,22 +157,46 @@ resource "aws_lambda_function" "ingest" {
   handler          = "bootstrap"
   architectures    = [var.architecture]
   memory_size      = var.memory_size
-  timeout          = local.timeout
   role             = aws_iam_role.function.arn
+
+  # An invocation ends once it has drained its database, so only a copy takes this long.
+  timeout                        = var.database == null ? local.timeout : 900
+  reserved_concurrent_executions = var.database == null ? -1 : 1
+
+  dynamic "vpc_config" {
+    for_each = local.vpcs
+
+    content {
+      subnet_ids         = vpc_config.value.subnet_ids
+      security_group_ids = vpc_config.value.security_group_ids
+    }
+  }
 
   environment {
     variables = merge({
-      DELTA_TABLE_URI       = "s3://${var.bucket}/${var.prefix}"
-      BUFFER_MORE_QUEUE_URL = aws_sqs_queue.messages.url
+      DELTA_TABLE_URI       = join("/", concat(["s3://${var.bucket}/${var.prefix}"], var.database[*].tables))
+      BUFFER_MORE_QUEUE_URL = join("", aws_sqs_queue.messages[*].url)
+      ALLUVIUM_SOURCE       = sensitive(join("", var.database[*].url))
     }, var.environment)
   }
 
   # Lambda tests the role's access to the source when a mapping is made.
-  depends_on = [aws_iam_role_policy.function]
+  depends_on = [aws_iam_role_policy.function, aws_iam_role_policy_attachment.vpc]
+}
+
+# The next event does all that a failed or a waiting one would.
+resource "aws_lambda_function_event_invoke_config" "no_retries" {
+  count = local.databases
+
+  function_name                = aws_lambda_function.ingest.function_name
+  maximum_retry_attempts       = 0
+  maximum_event_age_in_seconds = 60
 }
 
 resource "aws_lambda_event_source_mapping" "messages" {
-  event_source_arn                   = aws_sqs_queue.messages.arn
+  count = local.queues
+
+  event_source_arn                   = aws_sqs_queue.messages[0].arn
   function_name                      = aws_lambda_function.ingest.arn
   batch_size                         = 10000
   maximum_batching_window_in_seconds = local.window
@@ -172,9 +225,9 @@ resource "aws_lambda_event_source_mapping" "stream" {
 
 resource "aws_cloudwatch_event_rule" "upkeep" {
   name        = var.name
-  description = "Has Alluvium do the upkeep that is due."
+  description = "Has Alluvium drain its database, and do the upkeep that is due."
   # A chore waits for the first event after it is due. Every second one is just past the hour.
-  schedule_expression = "rate(31 minutes)"
+  schedule_expression = var.database == null ? "rate(31 minutes)" : "rate(${local.minutes} minute${local.minutes > 1 ? "s" : ""})"
 }
 
 resource "aws_cloudwatch_event_target" "upkeep" {

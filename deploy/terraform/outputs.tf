@@ -1,13 +1,13 @@
 output "queue_url" {
-  value = aws_sqs_queue.messages.url
+  value = one(aws_sqs_queue.messages[*].url)
 }
 
 output "queue_arn" {
-  value = aws_sqs_queue.messages.arn
+  value = one(aws_sqs_queue.messages[*].arn)
 }
 
 output "dead_letter_queue_url" {
-  value = aws_sqs_queue.dead_letters.url
+  value = one(aws_sqs_queue.dead_letters[*].url)
 }
 
 output "function_name" {

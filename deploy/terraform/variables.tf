@@ -91,6 +91,19 @@ variable "stream" {
   }
 }
 
+variable "database" {
+  description = "A database to mirror on a schedule, in place of the queue: its URL, each table's path under the prefix, the user's ARN for RDS's IAM tokens, and the VPC that it is in."
+  default     = null
+
+  type = object({
+    url                = string
+    tables             = optional(string, "{schema}/{table}")
+    user_arn           = optional(string, "")
+    subnet_ids         = optional(list(string), [])
+    security_group_ids = optional(list(string), [])
+  })
+}
+
 variable "alarm_topic_arn" {
   description = "An SNS topic for the alarms to notify."
   type        = string

@@ -11,6 +11,7 @@ mod files;
 mod harness;
 mod log;
 mod messages;
+mod postgres;
 mod settings;
 
 use std::path::Path;
@@ -25,11 +26,12 @@ pub struct Target {
     bombs: Inputs,
 }
 
-pub const TARGETS: [Target; 7] = [
+pub const TARGETS: [Target; 8] = [
     Target { name: "messages", run: messages::run, seeds: messages::seeds, bombs: messages::bombs },
     Target { name: "files", run: files::run, seeds: files::seeds, bombs: files::bombs },
     Target { name: "changes", run: changes::run, seeds: changes::seeds, bombs: changes::bombs },
     Target { name: "avro", run: avro::run, seeds: avro::seeds, bombs: avro::bombs },
+    Target { name: "postgres", run: postgres::run, seeds: postgres::seeds, bombs: Vec::new },
     Target { name: "events", run: events::run, seeds: events::seeds, bombs: Vec::new },
     Target { name: "log", run: log::run, seeds: log::seeds, bombs: Vec::new },
     Target { name: "settings", run: settings::run, seeds: settings::seeds, bombs: Vec::new },

@@ -60,7 +60,9 @@ pub enum Command {
     #[command(after_help = "Example:\n  alluvium detach postgres://app@db/shop 's3://lake/{schema}/{table}'")]
     Detach(detach::Arguments),
     /// Work out the monthly bill for a workload, and the settings to use
-    #[command(after_help = "Example:\n  alluvium plan --rate 200 --size 1KiB --freshness 2m")]
+    #[command(
+        after_help = "Examples:\n  alluvium plan --rate 200 --size 1KiB --freshness 2m\n  alluvium plan --database --tables 20 --rate 50 --size 300B --freshness 5m"
+    )]
     Plan(plan::Arguments),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(alluvium completions bash)")]

@@ -1,5 +1,6 @@
 //! `alluvium plan`.
 
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -11,7 +12,7 @@ use super::logging::printable;
 use super::print;
 use super::values::{duration, prices, size};
 use crate::meter::Prices;
-use crate::meter::planner::{ASSUMPTIONS, Way, Workload};
+use crate::meter::planner::{ASSUMPTIONS, DATABASE_ASSUMPTIONS, Way, Workload};
 
 /// The chart runs from a hundredth of a message a second, over eight powers of ten.
 const FIRST_POWER: i32 = -2;
@@ -34,6 +35,13 @@ pub struct Arguments {
     #[arg(long, value_name = "DURATION", value_parser = freshness)]
     freshness: Duration,
 
+    /// Plan the mirror of a database. The rate and the size are then of its changed rows
+    #[arg(long)]
+    database: bool,
+
+    /// How many of its tables change [default: 1]
+    #[arg(long, value_name = "N", requires = "database")]
+    tables: Option<NonZeroU32>,
     /// A file that overrides the built-in prices
     #[arg(long, value_name = "FILE", value_parser = prices)]
     prices: Option<Prices>,
@@ -59,10 +67,11 @@ fn freshness(text: &str) -> Result<Duration, String> {
 
 #[derive(Serialize)]
 struct Plan {
-    ways: [Way; 4],
+    ways: Vec<Way>,
     cheapest: &'static str,
     cheapest_by_rate: Vec<Stretch>,
-    send_message_batch_saves_usd: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    send_message_batch_saves_usd: Option<f64>,
     assumptions: &'static [&'static str],
     prices: Prices,
 }
@@ -73,35 +82,35 @@ struct Stretch {
     way: &'static str,
 }
 
-fn cheapest(workload: Workload, prices: &Prices) -> &'static str {
-    workload
-        .ways(prices)
-        .into_iter()
-        .filter(|way| way.is_possible)
-        .min_by(|a, b| a.usd.total_cmp(&b.usd))
-        .map_or("", |way| way.name)
+fn cheapest(ways: Vec<Way>) -> &'static str {
+    ways.into_iter().filter(|way| way.is_possible).min_by(|a, b| a.usd.total_cmp(&b.usd)).map_or("", |way| way.name)
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
     let prices = arguments.prices.unwrap_or_default();
     let workload =
         Workload { rate: arguments.rate, bytes: arguments.size as f64, freshness: arguments.freshness.as_secs_f64() };
+    let tables = arguments.database.then(|| arguments.tables.map_or(1.0, |tables| tables.get().into()));
+    let ways = |workload: Workload| match tables {
+        Some(tables) => workload.ways_to_mirror(tables, &prices),
+        None => workload.ways(&prices).into(),
+    };
     let at_step = |step: i32| {
         let rate = 10f64.powf(f64::from(FIRST_POWER) + f64::from(step) / f64::from(COLUMNS_A_POWER * STEPS_A_COLUMN));
         Stretch {
             from_rate: format!("{rate:.1e}").parse().unwrap_or(rate),
-            way: cheapest(Workload { rate, ..workload }, &prices),
+            way: cheapest(ways(Workload { rate, ..workload })),
         }
     };
     let mut stretches: Vec<_> = (0..=POWERS * COLUMNS_A_POWER * STEPS_A_COLUMN).map(at_step).collect();
     let columns: Vec<_> = stretches.iter().step_by(STEPS_A_COLUMN as usize).map(|stretch| stretch.way).collect();
     stretches.dedup_by_key(|stretch| stretch.way);
     let plan = Plan {
-        ways: workload.ways(&prices),
-        cheapest: cheapest(workload, &prices),
+        ways: ways(workload),
+        cheapest: cheapest(ways(workload)),
         cheapest_by_rate: stretches,
-        send_message_batch_saves_usd: workload.batching_saves(&prices),
-        assumptions: &ASSUMPTIONS,
+        send_message_batch_saves_usd: tables.is_none().then(|| workload.batching_saves(&prices)),
+        assumptions: if tables.is_some() { &DATABASE_ASSUMPTIONS } else { &ASSUMPTIONS },
         prices,
     };
     if arguments.json {
@@ -109,8 +118,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
     }
 
     let (size, freshness) = (ByteSize(arguments.size as u64), humantime::format_duration(arguments.freshness));
+    let unit = if tables.is_some() { "changes" } else { "messages" };
+    let width = plan.ways.iter().map(|way| way.name.len() + 2).max().unwrap_or(0);
     let mut lines = vec![format!(
-        "{} messages a second of {size}, in the table within {freshness}. Dollars a month:",
+        "{} {unit} a second of {size}, in the table within {freshness}. Dollars a month:",
         arguments.rate
     )];
     for way in &plan.ways {
@@ -124,24 +135,22 @@ pub fn run(arguments: Arguments) -> Result<()> {
         lines.push(format!("\n{:26}{:>12.2}{verdict}", way.name, way.usd));
         lines.extend(way.lines.iter().map(|line| format!("  {:24}{:>12.2}", line.item, line.usd)));
         let settings: Vec<_> = way.settings.iter().map(|(setting, value)| format!("{setting} {value}")).collect();
-        lines.push(format!("  Use: {}", settings.join(", ")));
+        lines.extend((!settings.is_empty()).then(|| format!("  Use: {}", settings.join(", "))));
         lines.extend(way.warnings.iter().map(|warning| format!("  Warning: {warning}")));
     }
-    lines.push(format!(
-        "\nProducers that use SendMessageBatch save ${:.2} a month on SQS.",
-        plan.send_message_batch_saves_usd
-    ));
-    lines.push("\nThe cheapest at each rate, in messages a second:".to_owned());
+    let saving = |usd| format!("\nProducers that use SendMessageBatch save ${usd:.2} a month on SQS.");
+    lines.extend(plan.send_message_batch_saves_usd.map(saving));
+    lines.push(format!("\nThe cheapest at each rate, in {unit} a second:"));
     for way in &plan.ways {
         lines.push(format!(
-            "  {:18}{}",
+            "  {:width$}{}",
             way.name,
             columns.iter().map(|name| if *name == way.name { '#' } else { '.' }).collect::<String>()
         ));
     }
     let axis = ["0.01", "0.1", "1", "10", "100", "1k", "10k", "100k", "1M"]
         .map(|label| format!("{label:width$}", width = COLUMNS_A_POWER as usize));
-    lines.push(format!("  {:18}{}", "", axis.concat().trim_end()));
+    lines.push(format!("  {:width$}{}", "", axis.concat().trim_end()));
     lines.extend(
         plan.cheapest_by_rate
             .iter()
@@ -149,6 +158,6 @@ pub fn run(arguments: Arguments) -> Result<()> {
             .map(|stretch| format!("  from {} a second: {}", stretch.from_rate, stretch.way)),
     );
     lines.push(format!("\nAssumed:\n  Prices: {}. --prices overrides them.", printable(&plan.prices.list)));
-    lines.extend(ASSUMPTIONS.map(|assumption| format!("  {assumption}")));
+    lines.extend(plan.assumptions.iter().map(|assumption| format!("  {assumption}")));
     print(lines.join("\n") + "\n").map(drop)
 }

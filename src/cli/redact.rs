@@ -52,11 +52,21 @@ pub fn redact_given(result: &str) -> String {
     secrets().without_whole(result)
 }
 
+fn is_database(scheme: &str) -> bool {
+    ["postgres", "postgresql"].iter().any(|known| scheme.ends_with(known))
+}
 /// Where the credentials and the query are in what follows `scheme://`. A password may have any
 /// character unescaped, so the credentials run to the last `@`.
 fn secret_spans(scheme: &str, rest: &str) -> [Range<usize>; 2] {
     // An object's key may have an `@` or a `?` of its own, and so may a pattern of topics.
     let has_keys = ["s3", "s3a", "file"].iter().any(|known| scheme.ends_with(known));
+    // A database's user is no token, and its parameters are settings that messages must name.
+    if is_database(scheme)
+        && !rest.to_lowercase().contains("password")
+        && !rest.rsplit_once('@').is_some_and(|it| it.0.contains(':'))
+    {
+        return [0..0, rest.len()..rest.len()];
+    }
     let is_plain = |host: &str| !host.contains([':', '@']);
     let at = rest.rfind('@').filter(|_| !has_keys || !rest.split('/').next().is_some_and(is_plain));
     let is_query = |start: &usize| {
@@ -111,13 +121,18 @@ impl Secrets {
             let text = &rest[credentials];
             self.whole.extend(spellings(text).map(|text| (format!("{text}@"), format!("{MASK}@"))));
             // A name that comes with a password is an everyday word, unless it is as long as a token.
-            let user = text.split_once(':').map(|(user, _)| user).filter(|user| user.len() < 2 * TOKEN_BYTES);
+            let user = text
+                .split_once(':')
+                .map(|(user, _)| user)
+                .filter(|user| user.len() < 2 * TOKEN_BYTES || is_database(scheme));
             self.learn_pieces(text, |piece| Some(piece) != user && (text.contains(':') || piece.len() >= TOKEN_BYTES));
         }
         if !query.is_empty() {
             let (sign, text) = (&rest[query.start - 1..query.start], &rest[query]);
             self.whole.extend(spellings(text).map(|text| (format!("{sign}{text}"), format!("{sign}{MASK}"))));
-            self.learn_pieces(text, |piece| piece.len() >= TOKEN_BYTES);
+            if !is_database(scheme) || text.to_lowercase().contains("password") {
+                self.learn_pieces(text, |piece| piece.len() >= TOKEN_BYTES);
+            }
         }
         self.pieces.sort_by(|a, b| b.len().cmp(&a.len()).then_with(|| a.cmp(b)));
         self.pieces.dedup();

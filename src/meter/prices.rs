@@ -33,6 +33,10 @@ pub struct Prices {
     /// Amazon MSK's kafka.m7g.large.
     pub kafka_broker_hour: f64,
     pub kafka_gb_month: f64,
+    /// A unit of MSK Connect, which has one vCPU.
+    pub kafka_connect_unit_hour: f64,
+    /// An m7g.xlarge with EMR's charge.
+    pub spark_machine_hour: f64,
 }
 
 impl Default for Prices {
@@ -53,6 +57,8 @@ impl Default for Prices {
             worker_gb_hour: 0.003_56,
             kafka_broker_hour: 0.204,
             kafka_gb_month: 0.1,
+            kafka_connect_unit_hour: 0.11,
+            spark_machine_hour: 0.204,
         }
     }
 }

@@ -43,6 +43,8 @@ pub struct Relation {
     pub key: Vec<String>,
     /// Its updates and deletes come with the whole row as it was.
     pub has_old_rows: bool,
+    /// The log, and a position in it at which the table was like this.
+    pub seen: (i64, i64),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -167,6 +169,8 @@ pub trait DatabaseOrigin: Send + Sync {
     /// Whether a table with these positions has had changes from the same log.
     fn is_known_to(&self, positions: &Positions) -> bool;
 
+    /// Whether a table with these positions has had rows of a later copy, which another worker has made.
+    fn is_overtaken_in(&self, positions: &Positions) -> bool;
     /// The rows that these keys have now, and deletes for the rest. `key` has the indices of their fields. `None` if
     /// the source must start again first, as when the table has changed.
     fn reread(

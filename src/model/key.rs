@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
-use super::{Column, Hint, Rank, Timestamp, Type, fold_name};
+use super::{Column, Hint, Rank, Relation, Timestamp, Type, fold_name};
 
 /// The column by which a database table that has no key is mirrored: a hash of the row's values.
 pub const ROW_HASH: &str = "_row";
@@ -45,9 +45,16 @@ pub struct Keying {
     /// The numbers of that table's columns, by their names.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub numbers: BTreeMap<String, i16>,
+    /// [When](super::Relation::seen) those were last seen to have changed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seen: Option<(i64, i64)>,
 }
 
 impl Keying {
+    /// Whether another writer has given the table a later form of its database table than this one.
+    pub fn is_past(&self, relation: &Relation) -> bool {
+        self.seen.is_some_and(|(log, position)| log == relation.seen.0 && position > relation.seen.1)
+    }
     /// Whether its database table has no key, so that equal rows may be there many times.
     pub fn is_keyless(&self) -> bool {
         self.key == [ROW_HASH] && self.style == Some(Style::Enveloped) && !self.sent

@@ -321,6 +321,7 @@ impl Pipeline {
         (intake.halt_after, self.halted) = (None, None);
         match redo {
             Redo::Restart => return self.restart().await,
+
             Redo::Exclude(ids) => {
                 intake.exclude(ids);
                 return Ok(());

@@ -63,7 +63,7 @@ impl TableWriter {
             if !is_needed
                 && !is_noted
                 && !is_described
-                && (staged.copy.is_none() || staged.tally.counts.rows == 0)
+                && staged.copy.is_none()
                 && staged.tally.letters.is_empty()
                 && staged.merged.as_ref().is_none_or(|merged| merged.folded.changes_nothing())
             {

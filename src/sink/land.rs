@@ -71,10 +71,13 @@ impl From<Stale> for Outcome {
 
 impl Tables {
     pub async fn land(&mut self, flush: Flush, landing: Landing<'_>) -> Result<Outcome> {
-        self.try_to_land(flush, landing).await.or_else(|error| match error.downcast()? {
-            Retreat::Expand(name) => Ok(Outcome::Redo(Redo::Expand(vec![name]))),
-            Retreat::Restart => Ok(Outcome::Redo(Redo::Restart)),
-        })
+        match self.try_to_land(flush, landing).await {
+            Err(error) => match error.downcast()? {
+                Retreat::Expand(name) => Ok(Outcome::Redo(Redo::Expand(vec![name]))),
+                Retreat::Restart => self.refresh_root().await.map(|()| Outcome::Redo(Redo::Restart)),
+            },
+            landed => landed,
+        }
     }
 
     /// Has each table follow its database. Gives the names of those that cannot take their first copy whole.

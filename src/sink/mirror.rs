@@ -35,10 +35,26 @@ impl std::fmt::Display for Retreat {
 
 impl std::error::Error for Retreat {}
 
+/// A worker that has lost its turn may still hold rows with the columns that the table had before.
+fn check_not_past(table: &Definition, relation: &Relation) -> Result<(), Retreat> {
+    if table.keying.is_past(relation) { Err(Retreat::Restart) } else { Ok(()) }
+}
 impl TableWriter {
+    /// Fails if these events are straight from a database, and another worker has taken over since they were read.
+    pub(super) fn check_not_overtaken(&self, events: &Events) -> Result<(), Retreat> {
+        let origin = events.iter().find(|event| !event.is_reread).and_then(|event| event.batch.origin.database());
+        if origin.is_some_and(|origin| origin.is_overtaken_in(&self.seen)) {
+            return Err(Retreat::Restart);
+        }
+        self.table
+            .definition()
+            .zip(events.relation())
+            .map_or(Ok(()), |(table, relation)| check_not_past(table, relation))
+    }
     /// Commits what must come before these events. Nothing does, unless they are straight from a database.
     pub(super) async fn follow_database(&mut self, events: &Events, budgets: &Budgets, writes: bool) -> Result<()> {
         let Some(relation) = events.relation() else { return Ok(()) };
+        self.check_not_overtaken(events)?;
         let mut firsts =
             events.iter().take(1).filter(|it| it.entry().is_some_and(|it| it.operation == Operation::BeginCopy));
         let is_new_log = firsts.any(|it| it.batch.origin.database().is_some_and(|it| !it.is_known_to(&self.seen)));
@@ -93,6 +109,7 @@ impl TableWriter {
     }
 
     async fn migrate(&mut self, relation: &Arc<Relation>, budgets: &Budgets) -> Result<()> {
+        self.table.refresh().await?;
         let Some(layout) = self.table.layout().cloned() else { return Ok(()) };
         let destination = self.destination(Some(&layout))?;
         let (key, relation) = (destination.keying_of(relation)?.key, relation.clone());
@@ -100,6 +117,7 @@ impl TableWriter {
             return Ok(());
         }
         let migrate = move |table: &Definition| {
+            check_not_past(table, &relation)?;
             let options = &destination.options;
             let is_left_out = |name: &str| options.drop.removes(name) || options.rules.writes(name);
             Migration::new((&table.columns, &table.partitions, &table.keying), (&relation, &key), is_left_out)
@@ -164,7 +182,9 @@ impl TableWriter {
                 let ([rows, rescued], remarks, split) = match piece {
                     Ok(piece) => piece,
                     Err(needs_rescue_column) => {
-                        ensure!(needs_rescue_column && plan.add_rescue_column()?, expand());
+                        if !needs_rescue_column || !plan.add_rescue_column()? {
+                            return Err(expand().into());
+                        }
                         continue 'again;
                     }
                 };

@@ -82,8 +82,16 @@ impl TableWriter {
     pub async fn stage(&mut self, mut events: Events, shared: &Shared<'_>, allowances: &Allowances) -> Result<Staged> {
         let offered = events.len();
         self.check_recipe()?;
+        self.check_not_overtaken(&events)?;
         if self.role == Role::Routed {
             self.remove_landed(&mut events).await?;
+        }
+        // A database's position moves while nothing changes, which is no reason to build the index.
+        if let Some(definition) = self.table.definition().filter(|it| events.len() == 0 && it.keying.relation.is_some())
+        {
+            let tally =
+                Tally { counts: Counts { duplicates: offered as u64, ..Counts::default() }, ..Tally::default() };
+            return Ok(Staged { tally, definition: definition.clone(), files: None, merged: None, copy: None });
         }
         if let Some(id) = events.first_copy() {
             return self.stage_copy(events, id, shared).await;

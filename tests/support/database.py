@@ -54,7 +54,7 @@ class Database:
         with self.connect() as connection:
             for statements in transactions:
                 cursor = connection.execute(statements)
-            return cursor.fetchall() if cursor.description else None
+            return cursor.fetchall() if cursor.description is not None else None
 
     def value(self, select):
         return next(iter(self(select)[0].values()))

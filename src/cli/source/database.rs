@@ -83,6 +83,7 @@ impl SourceOptions {
             drains: self.drain,
             is_sampling: self.is_sampling,
             has_rules: own.chain([&config.table.decode]).any(|options| !options.rules.is_empty()),
+            has_many_tables: table.template.is_some(),
             flush_interval: config.flush.interval,
             range_bytes: Settings::RANGE_BYTES.min(config.flush.parquet_bytes).min(most_rows.saturating_mul(ROW_BYTES)),
             on_data_loss: config.table.on_data_loss,

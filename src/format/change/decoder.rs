@@ -297,7 +297,8 @@ impl ReadEvents {
             let mut rank = event.rank;
             if event.order.is_kept() {
                 // This writer's clock may be behind the last one's.
-                last = Rank::writer_arrival(rank.arrival.max(last.saturating_add((!event.is_implied).into())));
+                let is_later = !event.is_implied || event.order == Order::Exact;
+                last = Rank::writer_arrival(rank.arrival.max(last.saturating_add(is_later.into())));
                 rank.arrival = last;
             }
 

@@ -8,7 +8,7 @@ use chrono::{Datelike, NaiveDate};
 
 use super::Value;
 use crate::format::change::logical::time_of_day;
-use crate::json::{Number, Object, items, quote};
+use crate::json::{Number, Object, quote};
 use crate::model::{FieldType, Scalar};
 use crate::schema::time::{DAY_MICROS, DAYS, MICROS};
 
@@ -64,7 +64,12 @@ fn scalar(text: &str, scalar: Scalar) -> Option<Value<'static>> {
         Scalar::Interval => Value::Integer(interval(text)?),
         Scalar::Point => point(text)?,
         Scalar::Hstore => Value::Text(hstore(text.as_bytes())?.into()),
-        Scalar::Vector | Scalar::HalfVector => Value::Json(items(text.as_bytes()).map(|_| text.as_bytes().to_vec())?),
+        Scalar::Vector | Scalar::HalfVector => {
+            let number = |text: &str| Some(Value::Double(text.parse().ok()?).json());
+            let numbers =
+                text.strip_prefix('[')?.strip_suffix(']')?.split(',').map(number).collect::<Option<Vec<_>>>()?;
+            Value::Json([b"[", &numbers.join(&b',')[..], b"]"].concat())
+        }
         Scalar::SparseVector => {
             let (entries, dimensions) = text.strip_prefix('{')?.split_once("}/")?;
             let mut vector = Object::default();
@@ -183,19 +188,23 @@ fn hstore(mut rest: &[u8]) -> Option<Vec<u8>> {
 /// Its bounds are left out, and one of several dimensions is nested.
 fn array(text: &[u8], scalar: Scalar, delimiter: u8) -> Option<Value<'static>> {
     let (mut rest, mut json, mut depth) = (&text[memchr::memchr(b'{', text)?..], Vec::new(), 0);
-    while let Some(next) = rest.first().copied() {
-        match next {
-            b'{' if depth < MOST_DIMENSIONS => (depth += 1, json.push(b'[')).1,
-            b'}' if depth > 0 => (depth -= 1, json.push(b']')).1,
-            b'{' | b'}' => return None,
-            _ if next == delimiter => json.push(b','),
-            _ => {
-                let (item, kind) = (item(&mut rest, [delimiter, b'}'])?, FieldType { scalar, delimiter: None });
-                item.as_deref().map_or(Value::Null, |item| value(item, kind)).spell(&mut json);
-                continue;
+    loop {
+        while let Some(inner) = rest.strip_prefix(b"{") {
+            (rest, depth) = (inner, Some(depth + 1).filter(|depth| *depth <= MOST_DIMENSIONS)?);
+            json.push(b'[');
+        }
+        if !rest.starts_with(b"}") || !json.ends_with(b"[") {
+            let (item, kind) = (item(&mut rest, [delimiter, b'}'])?, FieldType { scalar, delimiter: None });
+            item.as_deref().map_or(Value::Null, |item| value(item, kind)).spell(&mut json);
+        }
+        while let Some(outer) = rest.strip_prefix(b"}") {
+            (rest, depth) = (outer, depth - 1);
+            json.push(b']');
+            if depth == 0 {
+                return rest.is_empty().then_some(Value::Json(json));
             }
         }
-        rest = &rest[1..];
+        rest = rest.strip_prefix(&[delimiter])?;
+        json.push(b',');
     }
-    (depth == 0).then_some(Value::Json(json))
 }

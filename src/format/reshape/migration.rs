@@ -63,7 +63,12 @@ impl Migration {
         let mut this = Self {
             columns: Vec::new(),
             partitions: partitions.to_vec(),
-            keying: Keying { key: key.to_vec(), relation: Some(relation.id), ..keying.clone() },
+            keying: Keying {
+                key: key.to_vec(),
+                relation: Some(relation.id),
+                seen: Some(relation.seen),
+                ..keying.clone()
+            },
             changes: Vec::new(),
             only_drops: true,
             values: Vec::new(),

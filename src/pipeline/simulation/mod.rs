@@ -6,6 +6,7 @@
 mod appends;
 mod history;
 mod kinesis;
+mod postgres;
 mod process;
 mod queue;
 mod shards;
@@ -154,6 +155,10 @@ fn each_keys_order_survives_reshards_whatever_fails() {
     seeds().for_each(|seed| drop(run(seed, kinesis::simulate)));
 }
 
+#[test]
+fn a_postgres_mirror_ends_equal_to_its_database_whatever_fails() {
+    seeds().for_each(|seed| drop(run(seed, postgres::simulate)));
+}
 /// Each safeguard in turn is switched off, and some seed must then land something twice.
 fn needs(safeguards: &[Safeguard], scenario: impl AsyncFn(&Cloud) + Copy) {
     for safeguard in safeguards {
@@ -185,5 +190,6 @@ fn a_seed_decides_every_request() {
     for seed in 0..6 {
         assert_eq!(run(seed, appends::simulate), run(seed, appends::simulate), "seed {seed}");
         assert_eq!(run(seed, upserts::simulate), run(seed, upserts::simulate), "seed {seed}");
+        assert_eq!(run(seed, postgres::simulate), run(seed, postgres::simulate), "seed {seed}");
     }
 }

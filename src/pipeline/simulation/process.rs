@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio_util::sync::CancellationToken;
 
+use super::postgres;
 use super::queue::{FakeQueue, Messages};
 use super::shards::Shards;
 use super::store::{Cloud, Connection};
@@ -31,6 +32,7 @@ pub enum Job {
     /// All that a Kinesis stream has, as a Lambda trigger gives it until an invocation succeeds.
     Trigger(Arc<Mutex<Shards>>),
     Redrive,
+    Postgres(Arc<Mutex<postgres::Model>>),
 }
 
 #[derive(Clone)]
@@ -156,6 +158,9 @@ impl Process {
                 Box::new(super::kinesis::source(shards, settings.clone(), connection).await?)
             }
             Job::Trigger(shards) => Box::new(shards.lock().unwrap().trigger()),
+            Job::Postgres(model) => {
+                Box::new(postgres::source(model, connection, &config, tables.root().store().clone()))
+            }
             Job::Redrive => Box::new(Redrive::new(
                 &tables,
                 Timestamp(i64::MIN)..=Timestamp(i64::MAX),

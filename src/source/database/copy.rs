@@ -61,8 +61,13 @@ impl Outbox {
         ranges: &[Range],
         read: impl Fn(usize) -> BoxStream<'a, Result<Piece>> + Send + Sync,
     ) -> Result<()> {
-        (self.cursor.copy, self.cursor.copied_bytes, self.cursor.mark) = (self.new_id(), 0, Mark::default());
+        self.cursor.copy = self.settings.world.now().0.max(self.sent().copy + 1);
+        (self.cursor.copied_bytes, self.cursor.mark) = (0, Mark::default());
         self.send(Entries::default()).await;
+        // Of two workers only one gets the root to take its copy, and then no table takes the other's earlier rows.
+        if self.settings.has_many_tables {
+            self.barrier().await;
+        }
         self.fall_behind();
         let (meter, world) = (self.settings.meter.clone(), self.settings.world.clone());
         meter.input_read.store(0, Relaxed);

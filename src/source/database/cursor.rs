@@ -40,7 +40,7 @@ pub struct Cursor {
     pub time: Timestamp,
     /// PostgreSQL's retained WAL in bytes, or the seconds that are left of MongoDB's oplog.
     pub retained: i64,
-    /// Chosen for each unbroken run of a copy, with how many bytes that has given.
+    /// Greater for each unbroken run of a copy, with how many bytes that has given.
     pub copy: i64,
     pub copied_bytes: i64,
     pub mark: Mark,

@@ -177,6 +177,9 @@ impl DatabaseOrigin for Origins {
         Cursor::of(positions, &self.sender.pipeline).log == self.before.log
     }
 
+    fn is_overtaken_in(&self, positions: &Positions) -> bool {
+        Cursor::of(positions, &self.sender.pipeline).copy > self.before.copy
+    }
     fn reread(
         &self,
         relation: Arc<Relation>,

@@ -45,6 +45,8 @@ pub struct Settings {
     pub is_sampling: bool,
     /// Some table has `--where` or `--transform`.
     pub has_rules: bool,
+    /// The path has placeholders.
+    pub has_many_tables: bool,
     pub flush_interval: Duration,
     /// How much of a table one query copies.
     pub range_bytes: usize,
@@ -67,6 +69,7 @@ impl Settings {
             drains: false,
             is_sampling: false,
             has_rules: false,
+            has_many_tables: true,
             flush_interval: Duration::from_secs(60),
             range_bytes: Self::RANGE_BYTES,
             on_data_loss: OnDataLoss::Fail,
@@ -144,14 +147,14 @@ pub struct Mirror {
     stored: watch::Sender<i64>,
     events: Option<mpsc::Receiver<Result<Event>>>,
     task: JoinSet<()>,
-    started_from: Option<Cursor>,
+
     is_stopped: bool,
 }
 
 impl Mirror {
     pub fn new(database: Arc<dyn Database>) -> Self {
         let (shared, stored) = (Shared::new(&database.settings().meter), watch::Sender::new(0));
-        Self { database, shared, stored, events: None, task: JoinSet::new(), started_from: None, is_stopped: false }
+        Self { database, shared, stored, events: None, task: JoinSet::new(), is_stopped: false }
     }
 }
 
@@ -194,9 +197,8 @@ impl Source for Mirror {
         let (cursor, (sender, events)) = (Cursor::of(positions, &settings.pipeline), mpsc::channel(QUEUED_BATCHES));
         self.shared.release().await;
         self.stored.send_replace(cursor.place.position);
-        let is_latest = self.started_from.replace(cursor.clone()).as_ref() == Some(&cursor);
-        let outbox =
-            Outbox::new(&*self.database, self.shared.clone(), (sender, self.stored.subscribe()), cursor, is_latest);
+
+        let outbox = Outbox::new(&*self.database, self.shared.clone(), (sender, self.stored.subscribe()), cursor);
         self.events = Some(events);
         if !self.is_stopped {
             self.task.spawn(keep_reading(self.database.clone(), outbox));

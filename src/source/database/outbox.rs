@@ -31,12 +31,14 @@ pub(super) struct Shared {
     /// The time of what was last read, or the greatest number while nothing waits to be.
     behind_since: AtomicI64,
     warned: Mutex<BTreeSet<String>>,
+    /// The cursor that has seemed to be past a gap.
+    doubted: Mutex<Option<Cursor>>,
 }
 
 impl Shared {
     pub fn new(meter: &Meter) -> Arc<Self> {
-        let (hold, has_connected, warned) = Default::default();
-        let shared = Arc::new(Self { hold, has_connected, behind_since: i64::MAX.into(), warned });
+        let (hold, has_connected, warned, doubted) = Default::default();
+        let shared = Arc::new(Self { hold, has_connected, behind_since: i64::MAX.into(), warned, doubted });
         let watched = Arc::downgrade(&shared);
         meter.watch(move |now| {
             let since = watched.upgrade().map_or(now, |shared| Timestamp(shared.behind_since.load(Relaxed)).min(now));
@@ -60,8 +62,7 @@ pub struct Outbox {
     sent: Cursor,
     /// The position that the tables hold.
     pub stored: watch::Receiver<i64>,
-    /// The tables have just been asked for the cursor again, and it was the same.
-    pub is_latest: bool,
+
     pub settings: Settings,
     sender: Sender,
     events: mpsc::Sender<Result<Event>>,
@@ -93,12 +94,11 @@ impl Outbox {
         shared: Arc<Shared>,
         (events, stored): (mpsc::Sender<Result<Event>>, watch::Receiver<i64>),
         cursor: Cursor,
-        is_latest: bool,
     ) -> Self {
         let settings = database.settings().clone();
         let sender = Sender { source: database.name(), pipeline: settings.pipeline.clone(), rereader: None };
         let (sent, is_dirty, is_in_transaction) = (cursor.clone(), false, false);
-        Self { cursor, sent, stored, is_latest, settings, sender, events, shared, is_dirty, is_in_transaction }
+        Self { cursor, sent, stored, settings, sender, events, shared, is_dirty, is_in_transaction }
     }
 
     /// The server has answered, and this is how to ask it for rows.
@@ -162,6 +162,14 @@ impl Outbox {
         std::future::pending().await
     }
 
+    /// For when the log seems not to go on from the cursor. Another worker may only have moved on, so this returns
+    /// only once the tables have been read again since, and have had the same cursor.
+    pub async fn make_sure_of_cursor(&mut self) {
+        let doubted = self.shared.doubted.lock().unwrap_or_else(PoisonError::into_inner).replace(self.cursor.clone());
+        if doubted.as_ref() != Some(&self.cursor) {
+            match self.realign().await {}
+        }
+    }
     pub(super) async fn fail(&mut self, error: anyhow::Error) {
         self.emit(Err(error)).await;
     }

@@ -115,10 +115,10 @@ pub(super) async fn sample(
     (db, position): (&str, i64),
     outbox: &mut Outbox,
 ) -> Result<()> {
-    outbox.cursor.copy = outbox.new_id();
+    outbox.cursor.copy = i64::MAX;
     outbox.send(Entries::default()).await;
     for table in tables {
-        let (relation, time) = (Arc::new(table.relation(db)), outbox.settings.world.now());
+        let (relation, time) = (Arc::new(table.relation(db, (0, position))), outbox.settings.world.now());
         let (entry, mut described) =
             (|operation| Entry { relation: relation.clone(), operation, position, time }, Entries::default());
         described.push(entry(Operation::Describe), None, |_| ());
@@ -140,7 +140,8 @@ pub(super) fn rereader(
 ) -> Rereader {
     let tables = tables.clone();
     Arc::new(move |relation, key, keys| {
-        let is_it = |table: &&Table| table.id == relation.id && table.relation(&relation.db) == *relation;
+        let is_it =
+            |table: &&Table| table.id == relation.id && table.relation(&relation.db, relation.seen) == *relation;
         let table = tables.read().unwrap_or_else(PoisonError::into_inner).iter().find(is_it).cloned();
         let (server, source, world) = (server.clone(), source.clone(), world.clone());
         async move {

@@ -168,8 +168,10 @@ impl Session<'_> {
         let (mut known, mut described, mut has_changed) =
             (std::mem::take(&mut self.relations), Entries::default(), false);
         for mirrored in &self.state.tables {
-            let (now, known) = (mirrored.table.relation(&self.source.db), known.remove(&mirrored.table.id));
-            let relation = known.filter(|known| **known == now).unwrap_or_else(|| {
+            let (table, db) = (&mirrored.table, &self.source.db);
+            let known = known.remove(&table.id).filter(|known| **known == table.relation(db, known.seen));
+            let relation = known.unwrap_or_else(|| {
+                let now = table.relation(db, (self.outbox.cursor.log, self.catalog.end));
                 let (relation, time) = (Arc::new(now), self.source.settings.world.now());
                 if mirrored.copy == Progress::Done {
                     let entry = Entry {

@@ -58,7 +58,7 @@ impl Table {
         Route { db: Some(db.to_owned()), schema, table, ..Route::default() }
     }
 
-    pub fn relation(&self, db: &str) -> Relation {
+    pub fn relation(&self, db: &str, seen: (i64, i64)) -> Relation {
         let name = |number: &i16| Some(self.columns.iter().find(|it| it.field.number == *number)?.field.name.clone());
         Relation {
             engine: Engine::Postgres,
@@ -69,6 +69,7 @@ impl Table {
             fields: self.columns.iter().map(|column| column.field.clone()).collect(),
             key: self.key.iter().filter_map(name).collect(),
             has_old_rows: self.has_old_rows,
+            seen,
         }
     }
 }

@@ -115,7 +115,7 @@ impl Pump {
     /// With nothing new to confirm it reports 0 as flushed, since an old position would keep the server from shutting down.
     async fn send_status(&mut self) -> Result<()> {
         let (stored, received) = (*self.stored.borrow_and_update(), self.seen.received.load(Relaxed));
-        // The reader has checked the slot before it takes its first message.
+        // The reader has checked the slot before it waits for its first message.
         let flushed = if received > 0 && stored > self.confirmed { stored } else { 0 };
         self.confirmed = self.confirmed.max(flushed);
         let mut status = vec![b'r'];
@@ -158,7 +158,7 @@ impl Stream for Reader {
             match (frame[0], frame.get(5)) {
                 (b'd', Some(b'w')) if length >= 30 => {
                     frame.advance(30);
-                    self.seen.received.fetch_max(1, Relaxed);
+
                     return Ok(Some(Frame::Message(frame)));
                 }
                 (b'd', Some(b'k')) => {
@@ -178,6 +178,7 @@ impl Stream for Reader {
     }
 
     async fn wait(&mut self) -> Result<()> {
+        self.seen.received.fetch_max(1, Relaxed);
         self.chunk = self.chunks.recv().await.ok_or_else(|| lost("it has been closed"))??;
         Ok(())
     }

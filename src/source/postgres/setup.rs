@@ -285,10 +285,7 @@ impl<'a> Session<'a> {
         }
         let survey = source.survey(&*connection, known.as_ref(), &outbox.cursor, false).await?;
         if let Some(loss) = &survey.loss {
-            // Another worker may have moved on since the tables were read.
-            if !outbox.is_latest {
-                match outbox.realign().await {}
-            }
+            outbox.make_sure_of_cursor().await;
             settings.accept_loss(loss, source.resyncs_all(&survey)?)?;
         }
         let Survey { mut state, catalog, slot, identity, loss } = survey;
@@ -318,7 +315,9 @@ impl<'a> Session<'a> {
         if settings.drains && source.end.get().is_none() {
             let _ = source.end.set(connection.end().await?);
         }
-        let relations = state.tables.iter().map(|it| (it.table.id, Arc::new(it.table.relation(&source.db)))).collect();
+        let seen = (outbox.cursor.log, catalog.end);
+        let relations =
+            state.tables.iter().map(|it| (it.table.id, Arc::new(it.table.relation(&source.db, seen)))).collect();
         let (saved, mismatches) = (known.unwrap_or_default(), Default::default());
         let mut session = Self { source, connection, outbox, state, saved, catalog, relations, tables, mismatches };
         session.take_in_mark();

@@ -85,8 +85,9 @@ impl Destination {
             self.keying.relation == Some(relation.id) && relation.fields.iter().all(|field| field.number != *number)
         });
         numbers.extend(relation.fields.iter().map(|field| (field.name.clone(), field.number)));
-        Ok(Keying {
+        let keying = Keying {
             key,
+            seen: self.keying.seen,
             style: Some(Style::Enveloped),
             source: Some(relation.full_name()),
             streamed: true,
@@ -94,7 +95,8 @@ impl Destination {
             relation: Some(relation.id),
             numbers,
             ..Keying::default()
-        })
+        };
+        Ok(if keying == self.keying { keying } else { Keying { seen: Some(relation.seen), ..keying } })
     }
 
     /// The indices of the key's fields.

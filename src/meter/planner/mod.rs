@@ -36,6 +36,9 @@ pub const ASSUMPTIONS: [&str; 10] = [
     "Kafka is Amazon MSK with at least 3 brokers at 10 MiB a second each, and keeps 3 copies for a day. Traffic between zones is left out.",
 ];
 
+mod database;
+
+pub use self::database::DATABASE_ASSUMPTIONS;
 #[derive(Clone, Copy, Debug)]
 pub struct Workload {
     /// Messages a second.
