@@ -6,6 +6,7 @@ import append
 import backlog
 import cold
 import database
+import documents
 import endurance
 import formats
 import measure
@@ -33,7 +34,8 @@ BENCHMARKS = {
     "many-tables": mirror.many_tables,
     "postgres": database.speed,
     "postgres-debezium": database.through_debezium,
-"retype": retype.speed,
+    "mongodb": documents.speed,
+    "retype": retype.speed,
     "backlog": backlog.speed,
     "warm": warm.cost,
     "cold": cold.start,

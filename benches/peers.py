@@ -3,6 +3,7 @@
 Each imports only what it needs, since its start-up is timed.
 """
 
+import json
 import sys
 
 
@@ -32,8 +33,39 @@ def duckdb(source: str, table: str) -> None:
     write_deltalake(table, connection.execute("select * from db.public.orders").to_arrow_reader())
 
 
+def pymongo(source: str, table: str) -> None:
+    """The same columns as Alluvium's, `_document` among them."""
+    from collections.abc import Iterator
+    from itertools import chain, islice
+    from typing import Any
+
+    import pyarrow
+    from bson import json_util
+    from deltalake import write_deltalake
+    from pymongo import MongoClient
+
+    documents: Iterator[dict[str, Any]] = MongoClient(source).shop.users.find()
+    rows = ({**it, "_id": str(it["_id"]), "_document": json.dumps(it, default=json_util.default)} for it in documents)
+    batches = map(pyarrow.RecordBatch.from_pylist, iter(lambda: list(islice(rows, 50_000)), []))
+    first = next(batches)
+    write_deltalake(table, pyarrow.RecordBatchReader.from_batches(first.schema, chain([first], batches)))
+
+
+def change_stream(source: str, span: str) -> None:
+    """Counts the events in each reply, and decodes none."""
+    from bson import Timestamp
+    from pymongo import MongoClient
+
+    seconds, counter, left = map(int, span.split(","))
+    stage = {"$changeStream": {"startAtOperationTime": Timestamp(seconds, counter), "showExpandedEvents": True}}
+    client: MongoClient[dict[str, object]] = MongoClient(source)
+    for reply in client.shop.users.aggregate_raw_batches([stage]):
+        if (left := left - reply.count(b"\x02operationType\x00")) <= 0:
+            return
+
+
 PEERS = {"pyarrow + deltalake": pyarrow_deltalake, "Polars": polars}
-DATABASE_PEERS = {"DuckDB": duckdb}
+DATABASE_PEERS = {"DuckDB": duckdb, "PyMongo": pymongo, "change stream": change_stream}
 
 if __name__ == "__main__":
     (PEERS | DATABASE_PEERS)[sys.argv[1]](*sys.argv[2:])

@@ -2,8 +2,9 @@ import os
 import uuid
 
 import boto3
+import pymongo
 import pytest
-from support import postgres, servers
+from support import mongo, postgres, servers
 from support.database import Database
 from support.function import Function
 from support.kafka import Cluster
@@ -105,3 +106,19 @@ def db(postgres_server, alluvium):
     database = Database(postgres_server, alluvium)
     yield database
     database.drop()
+
+
+@pytest.fixture(scope="session")
+def mongo_hosts(tmp_path_factory):
+    with mongo.server(tmp_path_factory.mktemp("mongo")) as hosts:
+        yield hosts
+
+
+@pytest.fixture
+def shop(mongo_hosts, alluvium):
+    """A MongoDB database of the test's own, and its mirror."""
+    with pymongo.MongoClient(mongo_hosts) as client:
+        mirrored = mongo.Mirrored(client, mongo_hosts, alluvium)
+        yield mirrored
+        alluvium.stop_all()
+        client.drop_database(mirrored.name)

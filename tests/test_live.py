@@ -34,16 +34,10 @@ def shop():
         yield shop
 
 
-@pytest.fixture(scope="module")
-def mongo_url(tmp_path_factory):
-    with mongo.server(tmp_path_factory.mktemp("mongo")) as url:
-        yield url
-
-
 @pytest.fixture
-def site(mongo_url):
-    with pymongo.MongoClient(mongo_url) as client:
-        yield mongo.Site(client, mongo_url)
+def site(mongo_hosts):
+    with pymongo.MongoClient(mongo_hosts) as client:
+        yield mongo.Site(client, f"mongodb://{mongo_hosts}/?replicaSet=rs0")
 
 
 def at_once(database, rng, transactions):

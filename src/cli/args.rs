@@ -73,7 +73,8 @@ const INGEST_EXAMPLES: &str = "Examples:
   alluvium ingest orders.jsonl lake/orders
   alluvium ingest exports/ s3://lake/orders --partition-by 'day=date(placed_at)'
   alluvium ingest postgres://app@db/shop 's3://lake/{schema}/{table}'
-alluvium ingest sqs://orders s3://lake/orders --envelope sns
+  alluvium ingest mongodb://db/shop 's3://lake/{table}'
+  alluvium ingest sqs://orders s3://lake/orders --envelope sns
   alluvium ingest kinesis://clicks s3://lake/clicks --from latest --metrics 127.0.0.1:9464
   alluvium ingest 'kafka://broker:9092/^pg[.].*' 's3://lake/{db}/{schema}/{table}' --cdc debezium
   tail -F app.log | alluvium ingest - lake/logs --flush-interval 10s";
@@ -94,7 +95,7 @@ const REWRITE_EXAMPLES: &str = "Examples:
 pub struct Ingest {
     /// A file, a folder, - for standard input, a queue (sqs://NAME, its URL or its ARN),
     /// streams (kinesis://NAME[,...] or an ARN), topics (kafka://HOST:PORT[,...]/TOPIC[,...]), or a
-    /// database (postgres://USER@HOST/DATABASE)
+    /// database (postgres://USER@HOST/DATABASE or mongodb://HOST/DATABASE)
     #[arg(value_parser = OsStringValueParser::new().try_map(Address::parse))]
     pub source: Address,
 

@@ -53,18 +53,21 @@ pub fn redact_given(result: &str) -> String {
 }
 
 fn is_database(scheme: &str) -> bool {
-    ["postgres", "postgresql"].iter().any(|known| scheme.ends_with(known))
+    ["postgres", "postgresql", "mongodb", "mongodb+srv"].iter().any(|known| scheme.ends_with(known))
 }
+
+/// Whether a database's parameters have one that holds a secret.
+fn names_a_secret(text: &str) -> bool {
+    ["password", "authmechanismproperties"].iter().any(|name| text.to_lowercase().contains(name))
+}
+
 /// Where the credentials and the query are in what follows `scheme://`. A password may have any
 /// character unescaped, so the credentials run to the last `@`.
 fn secret_spans(scheme: &str, rest: &str) -> [Range<usize>; 2] {
     // An object's key may have an `@` or a `?` of its own, and so may a pattern of topics.
     let has_keys = ["s3", "s3a", "file"].iter().any(|known| scheme.ends_with(known));
     // A database's user is no token, and its parameters are settings that messages must name.
-    if is_database(scheme)
-        && !rest.to_lowercase().contains("password")
-        && !rest.rsplit_once('@').is_some_and(|it| it.0.contains(':'))
-    {
+    if is_database(scheme) && !names_a_secret(rest) && !rest.rsplit_once('@').is_some_and(|it| it.0.contains(':')) {
         return [0..0, rest.len()..rest.len()];
     }
     let is_plain = |host: &str| !host.contains([':', '@']);
@@ -130,7 +133,7 @@ impl Secrets {
         if !query.is_empty() {
             let (sign, text) = (&rest[query.start - 1..query.start], &rest[query]);
             self.whole.extend(spellings(text).map(|text| (format!("{sign}{text}"), format!("{sign}{MASK}"))));
-            if !is_database(scheme) || text.to_lowercase().contains("password") {
+            if !is_database(scheme) || names_a_secret(text) {
                 self.learn_pieces(text, |piece| piece.len() >= TOKEN_BYTES);
             }
         }

@@ -32,7 +32,7 @@ use self::store::Creation;
 
 #[cfg(test)]
 pub use self::store::transient;
-pub use self::store::{Aws, Location, Storage, Store, mistyped_url};
+pub use self::store::{Aws, Cache, Location, Storage, Store, mistyped_url};
 pub use self::upkeep::{Chore, Effort, Packing, RescuedRows, Retention, Revision, Rewrite, Rewritten, Statistics};
 pub use self::write::{FileWriter, Split, WriterLimits};
 use crate::model::{OnDataLoss, Positions, TableField};

@@ -53,7 +53,11 @@ pub async fn open(store: &Store, path: &str, size: Option<u64>, access: Access) 
         Some(size) => size,
         None => store.head(path).await?.with_context(|| store.missing(path))?.size,
     };
-    let whole = if size <= access.limits().0 { Some(store.read(path).await?) } else { None };
+    let whole = match size <= access.limits().0 {
+        true if access == Access::Rows => store.read_ranges(path, std::slice::from_ref(&(0..size)), 0).await?.pop(),
+        true => Some(store.read(path).await?),
+        false => None,
+    };
     let size = whole.as_ref().map_or(size, |whole| whole.len() as u64);
     let mut file = ParquetFile { store: store.clone(), path: path.to_owned(), size, access, whole };
     // Another writer's choice of Arrow types, such as string views, is no concern of ours.

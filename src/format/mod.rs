@@ -2,6 +2,7 @@
 
 mod append;
 pub mod avro;
+pub mod bson;
 mod change;
 mod envelope;
 mod inflate;
@@ -21,7 +22,7 @@ pub use self::append::{Decoded, Retry, decode_rows, infer_schema};
 use self::change::Shape;
 pub use self::change::{
     ChangeDecoder, ChangeEvent, Copied, DOCUMENT, DOCUMENT_ID, Decimals, Destination, Events, Folded, Outcome, Parsed,
-    Parser, Reread, Route,
+    Parser, Reread, Route, id_of_document,
 };
 pub use self::envelope::Envelope;
 pub use self::inflate::{inflate, is_compressed};

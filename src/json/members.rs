@@ -145,5 +145,14 @@ impl Object {
 }
 
 pub fn quote(text: &str) -> Vec<u8> {
-    serde_json::Value::from(text).to_string().into_bytes()
+    let mut quoted = Vec::with_capacity(text.len() + text.len() / 4 + 2);
+    spell(text, &mut quoted);
+    quoted
+}
+
+/// Adds a string or a number as JSON.
+#[inline]
+pub fn spell(value: impl serde::Serialize, out: &mut Vec<u8>) {
+    // Neither can fail to be spelled, nor a vector to take it.
+    let _ = serde_json::to_writer(out, &value);
 }

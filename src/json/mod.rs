@@ -8,7 +8,7 @@ mod number;
 mod write;
 
 pub use cursor::{Cursor, Parse, Syntax, minify_into, non_finite};
-pub use members::{Member, Object, integer, items, member, members, object, quote, string, unquoted, values};
+pub use members::{Member, Object, integer, items, member, members, object, quote, spell, string, unquoted, values};
 pub use names::{Names, Spelling, name};
 pub use number::Number;
 pub use write::{lines, sparse_lines, split, variant};

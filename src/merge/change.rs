@@ -47,6 +47,12 @@ pub struct Traits {
     pub is_implied: bool,
     /// It is what the database had for its key when asked.
     pub is_reread: bool,
+    /// If its key has no row, its table's copy has found none since, or is yet to look.
+    pub is_early: bool,
+    /// Another live document may have its key.
+    pub may_have_twin: bool,
+    /// It names the shard key, which tells the two apart.
+    pub has_shard_key: bool,
     pub starts_snapshot: bool,
     pub ends_snapshot: bool,
     /// If it has no key: when the connector sent it, in nanoseconds. A statement's rows are each one later.
@@ -110,6 +116,8 @@ pub trait Dialect {
     fn complete(&self, index: usize, earlier: &Row) -> Made;
     /// `None` if the earlier row holds no document, as one that another engine wrote does not.
     fn patch(&self, index: usize, earlier: &Row) -> Option<Made>;
+    /// Whether a row has its shard key.
+    fn is_about(&self, index: usize, row: &Row) -> bool;
     /// A later row with the change's values for the `owed` columns.
     fn mend(&self, index: usize, later: &Row, owed: &[String]) -> Made;
     fn lookup(&self, index: usize) -> Result<Lookup, String>;

@@ -23,9 +23,24 @@ impl Folding<'_> {
         }
     }
 
+    /// Whether the key's row may be another document than the change is about, so that the database must be asked.
+    pub(super) fn doubts_row(&self, index: usize, key: usize, rank: Rank) -> bool {
+        let (change, row) = (&self.batch.changes[index], &self.states[key].row);
+        let is_another = || {
+            let differs = || self.values(row).is_some_and(|row| !self.dialect.is_about(index, &row));
+            !matches!(row, Current::Absent) && (change.traits.is_create || (change.traits.has_shard_key && differs()))
+        };
+        !self.reread.contains(&key) && (self.is_held(change, key, rank) || is_another())
+    }
+
     /// As [`Self::complete`].
     pub(super) fn complete_exactly(&mut self, index: usize, key: usize, rank: Rank) -> Option<Made> {
         let change = &self.batch.changes[index];
+        let is_absent = matches!(self.states[key].row, Current::Absent) && !self.batch.is_filtered;
+        if change.traits.is_early && is_absent && !self.is_held(change, key, rank) {
+            self.fold.outdated += 1;
+            return None;
+        }
         let earlier = match self.handed_on.take() {
             Some((taker, row)) if taker == index => row,
             _ if change.traits.is_create || self.is_held(change, key, rank) => Current::Absent,

@@ -186,6 +186,10 @@ impl Folding<'_> {
                 return Ok(());
             }
         }
+        if change.traits.may_have_twin && self.doubts_row(index, key, rank) {
+            self.fold.rereads.entry(key).or_insert(index);
+            return Ok(());
+        }
         let made = match &change.op {
             // It may be the delete of a second row with that key, which went to the dead letters.
             Op::Delete

@@ -81,7 +81,8 @@ impl ChangeBatch {
             let mut is_wanted =
                 !arrays.is_empty() || change.op.builds_on_row() || is_vacating || self.hands_on_row(index);
             wanted.columns.extend(arrays.into_iter().chain(change.op.missing().iter().cloned()));
-            wanted.has_documents |= matches!(change.op, Op::Patch);
+            wanted.has_documents |= matches!(change.op, Op::Patch) || change.traits.has_shard_key;
+            is_wanted |= change.traits.has_shard_key;
             if let Some(row) = state.rank.filter(|_| state.row.is_some()) {
                 let mut markers = displaced::newcomer(change, row).into_iter().flat_map(displaced::marker_positions);
                 let displaced = markers.find_map(|position| known.vacated.get(&position));

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, RecordBatch, RecordBatchOptions, UInt32Array};
 use arrow_select::interleave::interleave;
 use arrow_select::take::take;
@@ -42,6 +43,12 @@ impl TypedRow {
 
     pub fn has_value(&self, column: &str) -> bool {
         self.values(column).is_some_and(|values| values.is_valid(self.holder(column).index as usize))
+    }
+
+    /// Its value in a string column.
+    pub fn text(&self, column: &str) -> Option<&str> {
+        let (values, index) = (self.values(column)?.as_string_opt::<i32>()?, self.holder(column).index as usize);
+        values.is_valid(index).then(|| values.value(index))
     }
 
     /// With an earlier row's values for the columns that it lacks. `None` unless they can be taken as they are.

@@ -43,6 +43,8 @@ pub struct Relation {
     pub key: Vec<String>,
     /// Its updates and deletes come with the whole row as it was.
     pub has_old_rows: bool,
+    /// It is read through `mongos`, so two of its documents may have one key.
+    pub is_sharded: bool,
     /// The log, and a position in it at which the table was like this.
     pub seen: (i64, i64),
 }
@@ -142,7 +144,13 @@ pub enum Operation {
     BeginCopy,
     Copied,
     Insert,
+    /// A whole document in place of another.
+    Replace,
     Update,
+    /// An update that its collection's copy may hold already, or be yet to read.
+    EarlyUpdate,
+    /// A copied document whose key another has too.
+    Twin,
     Delete,
     Truncate,
 }

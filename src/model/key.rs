@@ -37,6 +37,9 @@ pub struct Keying {
     /// It has had a change that was not of a snapshot.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub streamed: bool,
+    /// Its documents' ids are spelled as integers if they are whole numbers of any type.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub whole_ids: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub hints: Vec<Hint>,
     /// Set for a table that is mirrored straight from its database: the id that it has there.

@@ -1,6 +1,8 @@
 //! How a pipeline's memory is shared. Flushes get what the rest leave.
 
-use crate::delta::WriterLimits;
+use std::sync::Arc;
+
+use crate::delta::{Cache, WriterLimits};
 use crate::runtime::Budget;
 
 #[derive(Clone)]
@@ -11,6 +13,8 @@ pub struct Budgets {
     pub(super) indexes: Budget,
     /// For work that takes turns across tables: building an index, and rewriting a file.
     pub(super) workspace: Budget,
+    /// On disk, for the stored values that changes build on.
+    pub(super) pages: Arc<Cache>,
 }
 
 impl Budgets {
@@ -20,6 +24,7 @@ impl Budgets {
             flushes: whole.part(bytes),
             indexes: whole.part(bytes / 100 * 54),
             workspace: whole.part(bytes / 5),
+            pages: Arc::new(Cache::new(bytes)),
             whole,
         }
     }

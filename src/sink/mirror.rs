@@ -172,7 +172,7 @@ impl TableWriter {
                             remarks,
                             Split::new(rows, &definition)?,
                         )),
-                        Err(needs_rescue_column) => Err(needs_rescue_column),
+                        Err(hitch) => Err(hitch),
                     })
                 }
             };
@@ -181,10 +181,10 @@ impl TableWriter {
             while let Some(piece) = decoded.next().await.transpose()? {
                 let ([rows, rescued], remarks, split) = match piece {
                     Ok(piece) => piece,
-                    Err(needs_rescue_column) => {
-                        if !needs_rescue_column || !plan.add_rescue_column()? {
-                            return Err(expand().into());
-                        }
+                    Err(hitch) => {
+                        let events = events.clone();
+                        let overcome = move || Ok(plan.overcome(hitch, &events)?.then_some(plan));
+                        plan = world.compute(overcome).await.with_context(|| self.refusal())?.ok_or_else(expand)?;
                         continue 'again;
                     }
                 };

@@ -17,7 +17,7 @@ use crate::format::{ChangeDecoder, Events, Folded, Outcome};
 use crate::lookup::Documents;
 use crate::merge::{Known, Lookup};
 use crate::meter::Counts;
-use crate::model::{Column, KeyHash, Keying, RANK_COLUMNS, RowAddress, TableField};
+use crate::model::{Column, KeyHash, Keying, RANK_COLUMNS, RowAddress, Style, TableField};
 use crate::runtime::Allowance;
 use crate::schema::rescued::count_misfits;
 
@@ -204,6 +204,8 @@ impl TableWriter {
         // A database's table is there even while it has no rows.
         let is_described = folded.keying.relation.is_some()
             && folded.columns.len() > RANK_COLUMNS.len()
+            // Only a document shows whether its collection has the partitions' fields.
+            && (folded.keying.style != Some(Style::Documents) || self.options.partition_by.is_empty())
             && folded.partitions.iter().all(|it| Column::find(&folded.columns, &it.column).is_some());
         let definition = match self.role {
             Role::Root => return Definition::or_blank(basis, &[], world),

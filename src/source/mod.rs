@@ -9,6 +9,8 @@ pub mod file;
 pub mod kafka;
 mod kafka_address;
 pub mod kinesis;
+#[cfg(feature = "mongodb")]
+pub mod mongo;
 pub mod postgres;
 mod redrive;
 pub mod sqs;

@@ -1,6 +1,5 @@
 """A real MongoDB replica set, and random changes to it."""
 
-import contextlib
 import re
 import time
 import uuid
@@ -9,29 +8,19 @@ from datetime import datetime, timedelta
 import pymongo
 from bson import Binary, Decimal128, Int64, ObjectId, json_util
 
-from harness.servers import free_port
+from harness.mongo import SMALL, replica_set
 
 from .program import wait_until
-from .servers import require, serving
+from .readers import exists, letters, query, rows
+from .servers import require
 
 COLLECTIONS = ["users", "staff"]
 
 
-@contextlib.contextmanager
-def server(folder):
-    """Gives the URL of a replica set of one."""
-    port = free_port()
-    command = [
-        require("mongod", "live", "MongoDB's server"),
-        *("--bind_ip", "127.0.0.1", "--port", str(port), "--nounixsocket", "--dbpath", folder),
-        *("--replSet", "rs0", "--oplogSize", "64", "--wiredTigerCacheSizeGB", "0.25"),
-    ]
-    with serving(command, port, folder, {}):
-        with pymongo.MongoClient("127.0.0.1", port, directConnection=True) as client:
-            members = [{"_id": 0, "host": f"127.0.0.1:{port}"}]
-            client.admin.command("replSetInitiate", {"_id": "rs0", "members": members})
-            wait_until(lambda: client.admin.command("hello")["isWritablePrimary"], "MongoDB to elect itself")
-        yield f"mongodb://127.0.0.1:{port}/?replicaSet=rs0"
+def server(folder, *options, **settings):
+    """Gives the hosts of a replica set."""
+    require("mongod", "MongoDB", "MongoDB's server")
+    return replica_set(folder, *SMALL, *(options or ["--oplogSize", "256"]), **settings)
 
 
 def ids(count):
@@ -97,6 +86,56 @@ class Site:
             "key": plain({"id": json_util.dumps(key)}),
             "value": plain({"op": "u", "after": None, "updateDescription": description, "source": source}),
         }
+
+
+def exact(document):
+    """Text that keeps every type, and the order of fields."""
+    return json_util.dumps(document, json_options=json_util.CANONICAL_JSON_OPTIONS)
+
+
+class Mirrored(Site):
+    """A database that is mirrored directly."""
+
+    def __init__(self, client, hosts, alluvium):
+        super().__init__(client, f"mongodb://{hosts}")
+        self.hosts, self.url, self.alluvium = hosts, f"{self.url}/{self.name}", alluvium
+        self.lake, self.log = alluvium.folder / "lake", alluvium.folder / "worker.log"
+        self.path = f"{self.lake}/{{table}}"
+
+    def __getitem__(self, collection):
+        return self.database[collection]
+
+    def drain(self, *options, url=None, **expected):
+        return self.alluvium.ingest(url or self.url, self.path, "--drain", *options, **expected)
+
+    def follow(self, *options):
+        with self.log.open("ab") as log:
+            return self.alluvium.start("ingest", self.url, self.path, "--flush-interval", "100ms", *options, stderr=log)
+
+    def rows(self, name):
+        return rows(self.lake / name, key="_id")
+
+    def differences(self, name, found):
+        own = {exact(document) for document in self[name].find()}
+        mirrored = [exact(json_util.loads(row["_document"])) for row in found]
+        return sorted(own - set(mirrored)), sorted(set(mirrored) - own), len(mirrored) - len(own)
+
+    def assert_mirrored(self, *names):
+        for name in names:
+            assert self.differences(name, self.rows(name)) == ([], [], 0), name
+        assert not letters(self.lake)
+
+    def wait_until_mirrored(self, worker, *names):
+        def is_equal(name):
+            assert worker.poll() is None, self.log.read_text()
+            table = self.lake / name
+            found = exists(table) and query(table, 'select "_document" from t').to_pylist()
+            return found is not False and self.differences(name, found) == ([], [], 0)
+
+        wait_until(lambda: all(map(is_equal, names)), f"the mirror of {names}")
+
+    def queries(self):
+        return self.database.client.admin.command("serverStatus")["metrics"]["commands"]["find"]["total"]
 
 
 def user(rng):

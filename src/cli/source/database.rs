@@ -11,7 +11,7 @@ use crate::cli::Session;
 use crate::format::{Pattern, Route};
 use crate::pipeline::Config;
 use crate::sink;
-use crate::source::database::Settings;
+use crate::source::database::{Database, Settings};
 use crate::source::postgres::{self, Hosts, Iam, Names, Postgres};
 
 /// So that `--flush-messages` makes ranges small too.
@@ -90,6 +90,18 @@ impl SourceOptions {
             ..Settings::new(&config.table.name, store, session.meter.clone())
         })
     }
+}
+
+#[cfg(feature = "mongodb")]
+pub async fn open_mongo(url: &str, settings: Settings) -> Result<Arc<dyn Database>> {
+    Ok(Arc::new(crate::source::mongo::Mongo::new(url, settings).await?))
+}
+
+#[cfg(not(feature = "mongodb"))]
+pub async fn open_mongo(_: &str, _: Settings) -> Result<Arc<dyn Database>> {
+    anyhow::bail!(
+        "this build has no MongoDB driver; build it with the feature mongodb, as scripts/package-lambda --mongodb does"
+    )
 }
 
 /// An IAM token is made as `role`, if one is given.

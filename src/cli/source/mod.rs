@@ -14,7 +14,7 @@ use anyhow::{Result, anyhow, ensure};
 use clap::Args;
 
 use self::database::DatabaseOptions;
-pub use self::database::{PostgresOptions, open_postgres};
+pub use self::database::{PostgresOptions, open_mongo, open_postgres};
 use self::kafka::KafkaOptions;
 use self::kinesis::KinesisOptions;
 use self::sqs::SqsOptions;
@@ -35,6 +35,8 @@ pub enum Address {
     Kinesis(Vec<source::kinesis::Address>),
     Kafka(KafkaAddress),
     Postgres(source::postgres::Address),
+    /// Its URL.
+    Mongo(String),
 }
 
 impl Address {
@@ -49,10 +51,15 @@ impl Address {
         if let Some(server) = source::postgres::Address::parse(&lossy) {
             return server.map(Self::Postgres);
         }
+        if let Some((scheme, rest)) = lossy.split_once("://")
+            && ["mongodb", "mongodb+srv"].contains(&&*scheme.to_lowercase())
+        {
+            return Ok(Self::Mongo(format!("{}://{rest}", scheme.to_lowercase())));
+        }
         match source::sqs::Address::parse(&lossy) {
             Some(queue) => queue.map(Self::Sqs),
             None if lossy.contains("://") => {
-                Err("a source is a file, a folder, - for standard input, sqs://NAME, kinesis://NAME, kafka://BROKER/TOPIC or postgres://USER@HOST/DATABASE".to_owned())
+                Err("a source is a file, a folder, - for standard input, sqs://NAME, kinesis://NAME, kafka://BROKER/TOPIC, postgres://USER@HOST/DATABASE or mongodb://HOST/DATABASE".to_owned())
             }
             None if let Some((scheme, rest)) = mistyped_url(&lossy).filter(|_| !Path::new(&text).exists()) => {
     Err(format!("did you mean {scheme}://{rest}?"))
@@ -67,7 +74,7 @@ None => Ok(Self::Path(text.into())),
     }
 
     pub fn is_database(&self) -> bool {
-        matches!(self, Self::Postgres(_))
+        matches!(self, Self::Postgres(_) | Self::Mongo(_))
     }
 
     /// Whether what is read from it cannot be read again.
@@ -176,7 +183,7 @@ impl SourceOptions {
         pipeline: &PipelineOptions,
     ) -> Option<&'static str> {
         let has_topic = table.template.as_ref().is_some_and(|template| template.needs_topics());
-        let topic = has_topic.then_some("a database has no topics; write {schema} and {table} in the path");
+        let topic = has_topic.then_some("a database has no topics; write {table} in the path");
         let of_database = pipeline.conflict_with_database().or(topic).filter(|_| address.is_database());
         of_database.or(pipeline.conflict(table)).or(self.conflict(address))
     }
@@ -265,6 +272,10 @@ impl SourceOptions {
                 let settings = self.database_settings(table, config, session).await?;
                 let (names, role) = (&self.database.postgres, self.assume_role.as_deref());
                 Box::new(Mirror::new(Arc::new(open_postgres(address, names, role, settings, session).await?)))
+            }
+            Address::Mongo(url) => {
+                let settings = self.database_settings(table, config, session).await?;
+                Box::new(Mirror::new(open_mongo(url, settings).await?))
             }
             Address::Sqs(address) => Box::new(self.queue(address, config, session).await?),
         })

@@ -4,6 +4,7 @@
 //! wrong. One that has answered is waited for without limit: an outage must not end the run.
 
 mod bulk;
+mod cache;
 mod failure;
 mod folder;
 mod location;
@@ -23,6 +24,7 @@ use object_store::path::Path;
 use object_store::{Error, MultipartUpload, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, PutPayload};
 use tokio::time::Instant;
 
+pub use self::cache::Cache;
 #[cfg(test)]
 pub use self::failure::transient;
 pub use self::location::{Location, mistyped_url};
@@ -44,6 +46,7 @@ pub struct Store {
     pub world: World,
     has_answered: Arc<AtomicBool>,
     written: Option<Arc<Written>>,
+    cache: Option<Arc<Cache>>,
 }
 
 /// Tells an object from another that later takes its name.
@@ -67,7 +70,16 @@ pub enum Creation {
 impl Store {
     pub fn new(objects: Arc<dyn ObjectStore>, root: Path, name: String, world: World) -> Self {
         let name: Arc<str> = name.trim_end_matches('/').into();
-        Self { objects, root, identity: name.clone(), name, world, has_answered: Arc::default(), written: None }
+        Self {
+            objects,
+            root,
+            identity: name.clone(),
+            name,
+            world,
+            has_answered: Arc::default(),
+            written: None,
+            cache: None,
+        }
     }
 
     /// The store for a folder inside this one.
@@ -79,6 +91,11 @@ impl Store {
     /// This store, serving what it writes from memory until told to [forget](Self::forget).
     pub fn remembering(&self) -> Self {
         Self { written: Some(Arc::default()), ..self.clone() }
+    }
+
+    /// This store, with the ranges that it reads kept in a cache, unless it is on local disk itself.
+    pub fn caching(&self, cache: &Arc<Cache>) -> Self {
+        Self { cache: self.identity.starts_with("s3://").then(|| cache.clone()), ..self.clone() }
     }
 
     pub fn forget(&self) {
@@ -173,6 +190,18 @@ impl Store {
         {
             return Ok(ranges.iter().map(|range| whole.slice(range.start as usize..range.end as usize)).collect());
         }
+        let Some(cache) = &self.cache else { return self.fetch_ranges(relative, ranges, gap).await };
+        let object = format!("{}/{relative}", self.identity);
+        let mut found = Vec::from_iter(ranges.iter().map(|range| cache.get(&object, range)));
+        let lacking = Vec::from_iter(ranges.iter().zip(&found).filter(|(_, it)| it.is_none()).map(|it| it.0.clone()));
+        let fetched = if lacking.is_empty() { Vec::new() } else { self.fetch_ranges(relative, &lacking, gap).await? };
+        for ((place, range), bytes) in found.iter_mut().filter(|it| it.is_none()).zip(&lacking).zip(fetched) {
+            cache.insert(&object, range, place.insert(bytes));
+        }
+        Ok(found.into_iter().flatten().collect())
+    }
+
+    async fn fetch_ranges(&self, relative: &str, ranges: &[Range<u64>], gap: u64) -> Result<Vec<Bytes>> {
         let get_range = |path, range: Range<u64>| async move {
             let bytes = self.objects.get_range(&path, range.clone()).await?;
             let is_whole = bytes.len() as u64 == range.end - range.start;

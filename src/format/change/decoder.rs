@@ -13,6 +13,7 @@ use indexmap::IndexSet;
 
 use super::chunks::Chunks;
 use super::destination::is_rank_column;
+use super::direct::special_columns;
 use super::keying::keying;
 use super::keys::{Keys, Reader, abandoned_key};
 use super::rows::Decoding;
@@ -110,6 +111,9 @@ impl ChangeDecoder {
             let own = self.read.actions.iter().filter_map(Action::row).filter(|_| !has_ops);
             let mut special: Vec<_> =
                 own.chain(made.iter().map(|(_, row)| row)).flat_map(|row| mongo::columns(row)).collect();
+            let whole = self.read.events.iter().zip(self.read.actions.iter()).filter(|_| !has_ops);
+            let whole = whole.filter(|(_, action)| matches!(action, Action::Direct(_)));
+            special.extend(whole.flat_map(|(event, _)| special_columns(event.bson())));
             // One document's value says nothing against the column that another's has made.
             let mut met = BTreeSet::new();
             special.retain(|it| {
@@ -277,11 +281,9 @@ impl ReadEvents {
 
     fn inferred(&self, made: &[(usize, Bytes)]) -> Target {
         let (mut target, options) = (self.target.clone(), &self.table.options);
-        let own = self
-            .events
-            .iter()
-            .zip(self.actions.iter())
-            .filter_map(|(event, action)| event.row_for(action, options).ok()?);
+        let own = self.events.iter().zip(self.actions.iter()).filter_map(|(event, action)| {
+            event.row_for(action, options).ok()?.or_else(|| Some(Vec::from(event.spelled_whole(action)?).into()))
+        });
         own.for_each(|row| _ = target.observe(&row));
         target.infer(made.iter().map(|(_, row)| &row[..]));
         target

@@ -130,7 +130,9 @@ impl Destination {
         {
             // Each field, and whether it has had a value.
             let mut fields = HashMap::<_, bool>::default();
-            for field in events.clone().filter_map(|(_, action)| json::members(action.row()?).ok()).flatten() {
+            let row = |(event, action): (&ChangeEvent, &Action)| action.row().cloned().or(event.spelled_whole(action));
+            let rows = Vec::from_iter(events.clone().filter_map(row));
+            for field in rows.iter().filter_map(|row| json::members(row).ok()).flatten() {
                 *fields.entry(field.name).or_default() |= field.value != b"null";
             }
             let typed = events.clone().next().map_or(&[][..], |(event, _)| event.fields());

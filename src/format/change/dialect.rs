@@ -3,6 +3,8 @@
 //! A row is spelled as JSON again only where that is what is worked on: for the rules, for rescued values, and
 //! for MongoDB's documents.
 
+use std::borrow::Cow;
+
 use bytes::Bytes;
 use foldhash::HashSet;
 use serde_json::Value;
@@ -53,8 +55,17 @@ impl ReadEvents {
 
     fn sent(&self, index: usize) -> Bytes {
         match &self.actions[index] {
+            action if let Some(row) = self.events[index].spelled_whole(action) => row,
             Action::Direct(_) => self.events[index].spelled_row(),
             action => action.row().cloned().unwrap_or_default(),
+        }
+    }
+
+    /// `None` if the row has none, as one that another engine wrote does not.
+    fn document<'r>(&self, row: &'r Row) -> Option<Cow<'r, str>> {
+        match row {
+            Row::Typed(row) => row.text(mongo::DOCUMENT).map(Cow::Borrowed),
+            Row::Encoded(text) => mongo::document_in(text),
         }
     }
 
@@ -129,10 +140,24 @@ impl Dialect for ReadEvents {
     }
 
     fn patch(&self, index: usize, earlier: &Row) -> Option<Made> {
-        let earlier = self.text(earlier, Some(&[mongo::DOCUMENT.to_owned()]));
-        let patched =
-            self.document_event(index).and_then(|event| mongo::patched(event, &earlier, &self.table.options.drop));
+        let (event, table, stored) = (&self.events[index], &self.table, self.document(earlier)?);
+        let patched = match event.is_bson() {
+            true => mongo::patched(&event.document_id().ok()?, (&event.patch()?, true), &stored, &table.options.drop),
+            false => self.document_event(index).and_then(|mongo::Event { id, operation }| {
+                let mongo::Operation::Patch(patch) = operation else { return Ok(None) };
+                mongo::patched(
+                    &mongo::id_text(&id, table.keying.whole_ids),
+                    (&patch, false),
+                    &stored,
+                    &table.options.drop,
+                )
+            }),
+        };
         Some(patched.transpose()?.and_then(|text| self.made(index, text, &[])))
+    }
+
+    fn is_about(&self, index: usize, row: &Row) -> bool {
+        self.document(row).is_some_and(|stored| self.events[index].has_shard_key_of(&stored))
     }
 
     fn mend(&self, index: usize, later: &Row, owed: &[String]) -> Made {
@@ -158,6 +183,6 @@ impl Dialect for ReadEvents {
     }
 
     fn looked_up(&self, index: usize, document: &Value) -> Made {
-        self.made(index, mongo::looked_up(document, &self.table.options.drop), &[])
+        self.made(index, mongo::looked_up(document, &self.table)?, &[])
     }
 }

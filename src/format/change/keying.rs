@@ -74,5 +74,6 @@ pub fn keying(changes: &Events, table: &Destination) -> Keying {
     let is_same = |names: Vec<String>| fold_names(&names) == fold_names(&keying.key);
     let sent =
         keying.sent || (keying.style == Some(Style::Enveloped) && events().find_map(message_key).is_some_and(is_same));
-    Keying { server, merged, sent, ..keying }
+    let whole_ids = keying.whole_ids || (keying.style == Some(Style::Documents) && table.columns.is_empty());
+    Keying { server, merged, sent, whole_ids, ..keying }
 }

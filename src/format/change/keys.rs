@@ -138,7 +138,9 @@ impl<'a> Reader<'a> {
         match &change.body {
             Body::Bad(why) => Err(why.clone()),
             Body::Dropped => Ok(Action::Skip),
-            Body::Direct(operation) => Action::of_marker(*operation).map_or_else(|| self.tuple(change, *operation), Ok),
+            Body::Direct(operation) if let Some(action) = Action::of_marker(*operation) => Ok(action),
+            Body::Direct(_) if change.is_bson() => self.document(change, &[]),
+            Body::Direct(operation) => self.tuple(change, *operation),
             Body::Truncate if change.order == Order::Exact => Ok(Action::Truncate),
             _ if let unwanted @ (Ok(false) | Err(_)) = change.is_wanted(&table.options) => {
                 unwanted.map(|_| Action::Unwanted)
@@ -200,15 +202,21 @@ impl<'a> Reader<'a> {
         if table.keying.key != [mongo::ID] {
             return Err("it is a MongoDB event, and the table's key is not _id; give it a table of its own".to_owned());
         }
+        if let Some(action) = change.is_bson().then(|| change.document_action()).flatten() {
+            self.keys.text.extend_from_slice(&mongo::key(&change.document_id()?));
+            return Ok(action);
+        }
         let event = mongo::read(payload, change.key_fields.as_ref().map(|(fields, _)| &fields[..]))?;
         let action = match event.operation {
-            Operation::Replace(document) => Action::Put(mongo::row(&event.id, document, &table.options.drop)),
+            Operation::Replace(document) => {
+                mongo::row_of_value(&event.id, document, table).map_or_else(Action::Refuse, Action::Put)
+            }
             Operation::Patch(_) => Action::Patch,
             Operation::Delete => Action::Delete,
             Operation::Unusable(why) => Action::Refuse(why),
             Operation::Nothing => Action::Skip,
         };
-        self.keys.text.extend_from_slice(&mongo::key(&event.id));
+        self.keys.text.extend_from_slice(&mongo::key(&mongo::id_text(&event.id, table.keying.whole_ids)));
         Ok(action)
     }
 

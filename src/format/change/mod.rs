@@ -37,7 +37,7 @@ pub use self::connect::ANY_JSON;
 pub(super) use self::connect::{Shape, Shapes};
 pub use self::decoder::ChangeDecoder;
 pub use self::destination::Destination;
-pub use self::direct::{Copied, Reread};
+pub use self::direct::{Copied, Reread, id_of_document};
 pub use self::folded::{Folded, Outcome};
 use self::keys::Action;
 pub use self::logical::Decimals;
@@ -188,9 +188,17 @@ impl ChangeEvent {
     }
 
     fn traits(&self) -> Traits {
+        let of_document = self.is_bson().then(|| self.entry().map(|entry| entry.operation)).flatten();
+        let is_sharded = self.relation().is_some_and(|relation| relation.is_sharded);
         Traits {
             style: self.style,
-            is_create: matches!(self.body, Body::Row(_, Verb::Create) | Body::Direct(Operation::Insert)),
+            is_create: matches!(self.body, Body::Row(_, Verb::Create) | Body::Direct(Operation::Insert))
+                || of_document == Some(Operation::Insert),
+            is_early: of_document == Some(Operation::EarlyUpdate),
+            may_have_twin: is_sharded
+                && !self.is_reread
+                && !matches!(of_document, Some(Operation::Copied | Operation::Twin)),
+            has_shard_key: is_sharded && !self.shard_key().is_empty(),
             is_reread: self.is_reread,
             has_before: matches!(self.body, Body::Delete(Some(_)) | Body::Replace(..)),
             is_redriven: self.is_redriven,

@@ -4,8 +4,10 @@ use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use anyhow::Result;
+use bytes::Bytes;
 
 use super::destination::finer_than_micros;
+use super::direct::{push_document, spell_document};
 use super::keys::Keys;
 use super::{Action, ChangeEvent};
 use crate::format::rows::{Certainty, Extras, Refusal, Remark, Rows};
@@ -38,6 +40,11 @@ impl ChangeEvent {
         }
     }
 
+    /// Its row as JSON, if it is a whole document in MongoDB's own form.
+    pub(super) fn spelled_whole(&self, action: &Action) -> Option<Bytes> {
+        (matches!(action, Action::Direct(_)) && self.is_bson()).then(|| spell_document(self.bson()).ok())?
+    }
+
     /// Looks at its message only if `is_needed`, or it is a dead letter.
     #[inline]
     fn extras(&self, options: &Options, is_needed: bool) -> Extras {
@@ -60,7 +67,7 @@ impl Decoding<'_> {
             let capacity = texts.len().min(BATCH_CELLS / 2 / leaves + 1);
             let (mut rows, mut refusals, mut cells) =
                 (Rows::new(self.target, self.certainty, capacity), Vec::with_capacity(capacity), 0);
-            let (mut bytes, mut columns) = (0, None);
+            let (mut bytes, mut columns, mut ours) = (0, None, None);
             while cells < BATCH_CELLS
                 && refusals.len() < capacity
                 && let Some((event, text)) = texts.split_off_first()
@@ -68,6 +75,10 @@ impl Decoding<'_> {
                 let extras = event.extras(self.options, rows.takes_extras());
                 let (text, outcome) = match text {
                     Some(text) => (text.as_ref(), rows.push(text.as_ref(), &extras)),
+                    None if event.is_bson() => {
+                        let ours = *ours.get_or_insert_with(|| rows.document_columns());
+                        (event.bson(), push_document(&mut rows, event.bson(), ours, &extras))
+                    }
                     None => {
                         let columns = columns.get_or_insert_with(|| rows.columns_of(event.fields()));
                         (

@@ -82,7 +82,7 @@ pub struct Workspace {
     pub time_unit: TimeUnit,
     /// The values and nulls that the current message has added to the columns.
     pub cells: usize,
-    scratch: Vec<u8>,
+    pub scratch: Vec<u8>,
     /// The array indices and map keys that lead to the cursor.
     steps: Vec<PathStep>,
     misfit: String,

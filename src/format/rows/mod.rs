@@ -1,6 +1,7 @@
 //! Decodes records into rows. A record that is refused leaves no trace in the columns.
 
 mod avro;
+mod bson;
 mod json;
 mod postgres;
 #[cfg(test)]

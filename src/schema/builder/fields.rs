@@ -87,6 +87,14 @@ impl Fields {
         if spelling.starts(text) { Some((index, spelling.quoted.len())) } else { None }
     }
 
+    /// As [`Self::predict`], for a name that is not quoted.
+    #[inline(always)]
+    pub fn predict_name(&self, previous: usize, name: &[u8]) -> Option<usize> {
+        let index = self.successors[previous];
+        let [_, spelled @ .., _] = &self.spellings.get(index)?.quoted[..] else { return None };
+        (spelled == name && !name.contains(&b'\\')).then_some(index)
+    }
+
     pub fn find(&mut self, previous: usize, quoted: &[u8], name: &[u8], row: usize) -> Found {
         let index = self.exact.get(name).copied().unwrap_or_else(|| {
             let index = self.folded.get(&fold_name(&String::from_utf8_lossy(name))).copied();

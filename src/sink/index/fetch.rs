@@ -71,7 +71,9 @@ impl KeyIndex {
         };
         let path = object_path(&file.path);
         let read = async {
-            let builder = parquet_file::open(&self.store, &path, Some(file.size), Access::Rows).await?;
+            let builder =
+                parquet_file::open(&self.store.caching(&self.budgets.pages), &path, Some(file.size), Access::Rows)
+                    .await?;
             let total = builder.metadata().file_metadata().num_rows() as usize;
             let ranges = rows.iter().map(|row| *row as usize).filter(|row| *row < total).map(|row| row..row + 1);
             let selection = RowSelection::from_consecutive_ranges(ranges, total);

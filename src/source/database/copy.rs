@@ -4,9 +4,13 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use std::time::Duration;
+
 use anyhow::Result;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
+
+use tokio::time::Instant;
 
 use super::{Entries, Mark, Outbox};
 use crate::model::{Entry, Operation, Relation};
@@ -16,6 +20,8 @@ use crate::model::{Entry, Operation, Relation};
 pub struct Rows {
     pub data: Vec<u8>,
     pub ends: Vec<u32>,
+    /// Each has the key of an earlier one.
+    pub are_twins: bool,
 }
 
 impl Rows {
@@ -28,6 +34,10 @@ impl Rows {
         self.ends.push(self.data.len() as u32);
     }
 
+    pub fn operation(&self) -> Operation {
+        if self.are_twins { Operation::Twin } else { Operation::Copied }
+    }
+
     pub fn is_full(&self) -> bool {
         self.data.len() >= Self::BYTES || self.ends.len() >= Self::MOST
     }
@@ -35,7 +45,10 @@ impl Rows {
     /// Leaves an empty one with room for as much.
     pub fn take(&mut self) -> Self {
         let (bytes, rows) = ((self.data.len() + self.data.len() / 16).min(2 * Self::BYTES), self.ends.len());
-        std::mem::replace(self, Self { data: Vec::with_capacity(bytes), ends: Vec::with_capacity(rows) })
+        std::mem::replace(
+            self,
+            Self { data: Vec::with_capacity(bytes), ends: Vec::with_capacity(rows), are_twins: false },
+        )
     }
 }
 
@@ -55,10 +68,12 @@ pub struct Range {
 }
 
 impl Outbox {
-    /// `read` is given a range's index. The catalog has been saved as it is without any of them.
+    /// `read` is given a range's index. The catalog has been saved as it is without any of them. No range is begun
+    /// once the `turn` is over.
     pub async fn copy<'a>(
         &mut self,
         ranges: &[Range],
+        turn: Duration,
         read: impl Fn(usize) -> BoxStream<'a, Result<Piece>> + Send + Sync,
     ) -> Result<()> {
         self.cursor.copy = self.settings.world.now().0.max(self.sent().copy + 1);
@@ -76,7 +91,9 @@ impl Outbox {
             let end = stream::once(std::future::ready(Ok((index, None))));
             read(index).map_ok(move |piece| (index, Some(piece))).chain(end)
         };
-        let mut pieces = stream::iter(0..ranges.len()).map(pieces).flatten_unordered(self.settings.readers());
+        let started = Instant::now();
+        let due = (0..ranges.len()).take_while(|index| *index < 2 || started.elapsed() < turn);
+        let mut pieces = stream::iter(due).map(pieces).flatten_unordered(self.settings.readers());
         let (mut begun, mut done, mut next) = (BTreeSet::new(), BTreeSet::new(), 0);
         let entry = |range: &Range, operation, position| Entry {
             relation: range.relation.clone(),
@@ -96,7 +113,7 @@ impl Outbox {
                 self.send_copied(marker(range, Operation::BeginCopy, range.since)).await;
             }
             if let Some((position, rows)) = piece {
-                let mut entries = Entries::of_rows(entry(range, Operation::Copied, position), rows);
+                let mut entries = Entries::of_rows(entry(range, rows.operation(), position), rows);
                 entries.is_first_copy = range.is_first;
                 self.send_copied(entries).await;
                 continue;

@@ -38,7 +38,7 @@ pub(super) struct Sender {
 }
 
 impl Entries {
-    pub fn of_rows(entry: Entry, Rows { data, ends }: Rows) -> Self {
+    pub fn of_rows(entry: Entry, Rows { data, ends, .. }: Rows) -> Self {
         let starts = [0].into_iter().chain(ends.iter().copied());
         let messages = starts.zip(&ends).map(|(start, end)| Message { start, end: *end, tag: 0 }).collect();
         Self { data, messages, entries: vec![(entry, None)], ..Self::default() }

@@ -14,7 +14,7 @@ use async_trait::async_trait;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
-pub use self::copy::{Range, Rows};
+pub use self::copy::{Piece, Range, Rows};
 pub use self::cursor::{Cursor, Mark, Place};
 pub use self::entries::{Entries, Rereader};
 use self::outbox::Shared;
@@ -135,6 +135,11 @@ pub trait Database: Send + Sync {
 
     fn settings(&self) -> &Settings;
 
+    /// What it holds of the server's replies.
+    fn buffer_bytes(&self) -> usize {
+        0
+    }
+
     async fn check(&self, cursor: &Cursor) -> Result<String>;
 
     /// Goes on from the outbox's cursor, and returns once it has drained. It is called again after an [`Outage`].
@@ -184,7 +189,7 @@ async fn keep_reading(database: Arc<dyn Database>, mut outbox: Outbox) {
 #[async_trait]
 impl Source for Mirror {
     fn buffer_bytes(&self) -> usize {
-        BUFFER_BYTES
+        BUFFER_BYTES + self.database.buffer_bytes()
     }
 
     fn starts_over(&self, _: &Positions) -> bool {

@@ -94,7 +94,7 @@ impl Session<'_> {
             }
             None => stream::empty().boxed(),
         };
-        let outcome = self.outbox.copy(&ranges, read).await;
+        let outcome = self.outbox.copy(&ranges, Duration::MAX, read).await;
         drop(snapshot);
         match outcome {
             Err(error) if !error.is::<Changed>() => return Err(error),

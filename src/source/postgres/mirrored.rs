@@ -69,6 +69,7 @@ impl Table {
             fields: self.columns.iter().map(|column| column.field.clone()).collect(),
             key: self.key.iter().filter_map(name).collect(),
             has_old_rows: self.has_old_rows,
+            is_sharded: false,
             seen,
         }
     }

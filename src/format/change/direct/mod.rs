@@ -2,6 +2,7 @@
 //! only where text is what is worked on: for rules, dropped fields, rows with no key and dead letters.
 
 mod copied;
+mod mongo;
 mod parse;
 mod postgres;
 
@@ -10,9 +11,11 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 
 pub use self::copied::Copied;
+pub use self::mongo::id_of_document;
+pub(super) use self::mongo::{push_document, special_columns, spell_document};
 pub use self::parse::Relations;
 use super::{Action, Body, ChangeEvent, Destination, Events, Route};
-use crate::model::{Entry, KeyValues, Keying, Operation, ROW_HASH, Relation, Style, column_name, fold_name};
+use crate::model::{Engine, Entry, KeyValues, Keying, Operation, ROW_HASH, Relation, Style, column_name, fold_name};
 
 /// Keys whose rows are to be read from their database again.
 pub struct Reread {
@@ -59,6 +62,18 @@ impl Destination {
 
     /// The table's key is its database's, whatever it has been.
     pub fn keying_of(&self, relation: &Relation) -> Result<Keying> {
+        if relation.engine == Engine::Mongo {
+            return Ok(Keying {
+                key: relation.key.clone(),
+                style: Some(Style::Documents),
+                source: Some(relation.full_name()),
+                streamed: true,
+                whole_ids: true,
+                hints: self.keying.hints.clone(),
+                relation: Some(relation.id),
+                ..Keying::default()
+            });
+        }
         let field = |name: &String| relation.fields.iter().find(|field| fold_name(&field.name) == fold_name(name));
         let given = self.options.key.iter().map(|name| field(name).map(|field| field.name.clone()));
         let key = match given.collect::<Option<Vec<_>>>().filter(|_| self.has_users_key(relation)) {
@@ -116,13 +131,14 @@ impl Destination {
         let options = &self.options;
         options.rules.is_empty()
             && !self.keying.is_keyless()
+            && (options.drop.is_empty() || relation.engine == Engine::Postgres)
             && (options.drop.is_empty() || relation.fields.iter().all(|field| !options.drop.touches(&field.name)))
     }
 
     /// Makes a delete and a create of each change of key, and spells the events that must be text.
     pub(super) fn prepare(&self, mut events: Events, relation: &Relation) -> Result<Events> {
         let key = self.key_fields(relation);
-        if events.iter().any(|event| event.moves(&key)) {
+        if relation.engine == Engine::Postgres && events.iter().any(|event| event.moves(&key)) {
             let halves = |event: &ChangeEvent| match event.moves(&key) {
                 true => [Operation::Delete, Operation::Insert].map(|operation| {
                     let is_implied = operation == Operation::Delete;

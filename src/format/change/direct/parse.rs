@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use crate::format::change::logical::Logical;
 use crate::format::change::{Body, ChangeEvent, Connector, Parsed, Route, Sent, Shape};
 use crate::format::postgres::column_of;
-use crate::model::{Batch, DatabaseOrigin, Logged, Operation, Order, Rank, Relation, Style, Wrapping};
+use crate::model::{Batch, DatabaseOrigin, Engine, Logged, Operation, Order, Rank, Relation, Style, Wrapping};
 
 type Described = (Arc<Route>, Arc<Shape>);
 
@@ -67,7 +67,7 @@ impl Relations {
                 emitted: 0,
                 is_keyless: false,
                 body: if is_whole { Body::Batch } else { Body::Direct(entry.operation) },
-                style: Some(Style::Enveloped),
+                style: Some(if entry.relation.engine == Engine::Mongo { Style::Documents } else { Style::Enveloped }),
                 shape: Some(shape),
                 key_fields: None,
                 sent: Sent { size: bytes.len() as u64, bytes, key: None, wrapping: Wrapping::Unwrapped, lines: 0 },

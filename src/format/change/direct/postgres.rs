@@ -77,6 +77,9 @@ impl ChangeEvent {
     }
 
     pub(in crate::format::change) fn key_values(&self, key: &[usize]) -> KeyValues {
+        if self.is_bson() {
+            return vec![self.id_alone()];
+        }
         let text = |index: &usize| match self.images().after().nth(*index) {
             Some(Datum::Text(text)) => text.to_vec(),
             _ => Vec::new(),
@@ -96,6 +99,9 @@ impl ChangeEvent {
     /// The event that Debezium would have sent. An update keeps its old row only if it `needs_before`.
     pub(in crate::format::change) fn spelled(&self, needs_before: bool) -> Self {
         let (Body::Direct(operation), Some(relation)) = (&self.body, self.relation()) else { return self.clone() };
+        if self.is_bson() {
+            return Action::of_marker(*operation).map_or_else(|| self.spelled_document(*operation), |_| self.clone());
+        }
         let (images, fields) = (self.images(), &relation.fields);
         let before = images.old.filter(|_| *operation != Operation::Insert).map(|old| spell_row(fields, old, true));
         let after =

@@ -14,7 +14,8 @@ use crate::model::{DeadLetter, Rank, Style};
 
 impl ChangeEvent {
     pub(super) fn letter(&self, rank: Rank, error: String, options: &Options) -> DeadLetter {
-        if let spelled @ Self { body: Body::Row(..) | Body::Delete(_) | Body::Replace(..), .. } = &self.spelled(true)
+        if let spelled @ Self { body: Body::Row(..) | Body::Delete(_) | Body::Replace(..) | Body::Document(_), .. } =
+            &self.spelled(true)
             && matches!(self.body, Body::Direct(_))
         {
             return spelled.letter(rank, error, options);

@@ -3,13 +3,19 @@
 mod extended;
 mod patch;
 
+use std::borrow::Cow;
+use std::sync::LazyLock;
+
 use bytes::Bytes;
+use memchr::memmem::Finder;
 use serde_json::{Map, Value};
 
-use self::extended::{canonical, id_text, plain};
-use self::patch::Patch;
+use self::extended::write_plain;
+pub use self::extended::{canonical, id_text, plain};
+pub use self::patch::Patch;
+use super::Destination;
 use crate::format::DropList;
-use crate::json::{Object, member, members, quote, string, unquoted};
+use crate::json::{Object, member, members, quote, spell, string, unquoted};
 use crate::model::{Column, Type, fold_name};
 
 pub const ID: &str = "_id";
@@ -68,17 +74,17 @@ pub fn read(payload: &[u8], key: Option<&[u8]>) -> Result<Event, String> {
 }
 
 /// A row's key, as JSON.
-pub fn key(id: &Value) -> Bytes {
+pub fn key(id: &str) -> Bytes {
     let mut key = Object::default();
-    key.push(&quote(ID), &quote(&id_text(id)));
+    key.push(b"\"_id\"", &quote(id));
     key.finish()
 }
 
 /// The columns whose types a document's JSON would not show.
 pub fn columns(row: &[u8]) -> Vec<Column> {
-    let is_special = |needle: &str| memchr::memmem::find(row, needle.as_bytes()).is_some();
-    let document =
-        ["$binary", "\"NaN\"", "Infinity\""].into_iter().any(is_special).then(|| document_in(row).ok()).flatten();
+    static SIGNS: LazyLock<[Finder; 3]> = LazyLock::new(|| ["$binary", "\"NaN\"", "Infinity\""].map(Finder::new));
+    let document = SIGNS.iter().any(|sign| sign.find(row).is_some()).then(|| document_in(row)).flatten();
+    let document = document.and_then(|json| serde_json::from_str::<Value>(&json).ok());
     let special = |(name, value): (&String, &Value)| {
         let kind = value.get("$binary").map(|_| Type::Binary).or(value.get("$numberDouble").map(|_| Type::Double));
         Some(Column::of_field(name, kind?))
@@ -87,35 +93,71 @@ pub fn columns(row: &[u8]) -> Vec<Column> {
 }
 
 /// The row for a canonical document.
-pub fn row(id: &Value, mut document: Value, drop: &DropList) -> Bytes {
+pub fn row_of_value(id: &Value, mut document: Value, table: &Destination) -> Result<Bytes, String> {
     if let Some(fields) = document.as_object_mut().filter(|fields| !fields.contains_key(ID)) {
         fields.shift_insert(0, ID.to_owned(), id.clone());
     }
-    drop.apply_to_document(&mut document);
-    let mut row = Object::default();
-    row.push(&quote(ID), &quote(&id_text(id)));
-    let is_ours = |name: &str| name.starts_with(['_', ' ', '.']) && [ID, DOCUMENT].contains(&fold_name(name).as_str());
-    for (name, value) in document.as_object().into_iter().flatten().filter(|(name, _)| !is_ours(name)) {
-        row.push(&quote(name), plain(value).to_string().as_bytes());
+    table.options.drop.apply_to_document(&mut document);
+    row(&id_text(id, table.keying.whole_ids), document.to_string().as_bytes())
+}
+
+/// The row for a document's compact canonical JSON, from which nothing is to be dropped.
+pub fn row(id: &str, document: &[u8]) -> Result<Bytes, String> {
+    let mut row = Vec::with_capacity(document.len() * 9 / 4 + 64);
+    row.extend(b"{\"_id\":");
+    spell(id, &mut row);
+    let is_ours = |name: &str| {
+        name == ID || (name.starts_with(['_', ' ', '.']) && [ID, DOCUMENT].contains(&fold_name(name).as_str()))
+    };
+    for field in members(document)?.iter().filter(|field| !is_ours(&field.name)) {
+        row.push(b',');
+        row.extend_from_slice(field.quoted);
+        row.push(b':');
+        write_plain(field.value, &mut row);
     }
-    row.push(&quote(DOCUMENT), &quote(&document.to_string()));
-    row.finish()
+    row.extend(b",\"_document\":\"");
+    // Compact JSON has no other character that needs an escape.
+    for byte in document {
+        if matches!(byte, b'"' | b'\\') {
+            row.push(b'\\');
+        }
+        row.push(*byte);
+    }
+    row.extend(b"\"}");
+    Ok(row.into())
 }
 
 /// The row for a document that MongoDB itself has given.
-pub fn looked_up(document: &Value, drop: &DropList) -> Bytes {
+pub fn looked_up(document: &Value, table: &Destination) -> Result<Bytes, String> {
     let document = canonical(document.clone());
-    row(&document[ID].clone(), document, drop)
+    row_of_value(&document[ID].clone(), document, table)
 }
 
-fn document_in(row: &[u8]) -> Result<Value, String> {
-    let document = member(&members(row)?, DOCUMENT).and_then(string).and_then(|text| serde_json::from_str(&text).ok());
-    document.filter(Value::is_object).map(canonical).ok_or_else(|| format!("its row has no {DOCUMENT}"))
+pub fn document_in(row: &[u8]) -> Option<Cow<'_, str>> {
+    string(member(&members(row).ok()?, DOCUMENT)?)
 }
 
-/// `None` if the earlier row holds no document, as one that another engine wrote does not.
-pub fn patched(event: Event, earlier: &[u8], drop: &DropList) -> Result<Option<Bytes>, String> {
-    let (Ok(mut document), Operation::Patch(patch)) = (document_in(earlier), event.operation) else { return Ok(None) };
-    patch.apply(&mut document)?;
-    Ok(Some(row(&event.id, document, drop)))
+/// The row for a stored document after an update. `None` if its database must be asked.
+pub fn patched(
+    id: &str,
+    (patch, is_exact): (&Patch, bool),
+    stored: &str,
+    drop: &DropList,
+) -> Result<Option<Bytes>, String> {
+    let is_as_written =
+        stored.starts_with("{\"_id\":") && !stored.starts_with("{\"_id\": ") && !stored.contains(['\n', '\t', '\r']);
+    let stored = match is_as_written {
+        true => Cow::Borrowed(stored),
+        false => match serde_json::from_str(stored).ok().filter(Value::is_object) {
+            Some(edited) => canonical(edited).to_string().into(),
+            None => return Ok(None),
+        },
+    };
+    let Some(mut document) = patch.apply(stored.as_bytes(), is_exact)? else { return Ok(None) };
+    if !drop.is_empty() {
+        let mut value = serde_json::from_slice(&document).map_err(|error| unquoted(&error))?;
+        drop.apply_to_document(&mut value);
+        document = value.to_string().into_bytes();
+    }
+    row(id, &document).map(Some)
 }
