@@ -28,6 +28,7 @@ BENCHMARKS = {
     "shapes": shapes.memory,
     "upsert": upsert.speed,
     "upsert-scale": upsert.scale,
+    "upsert-downstream": upsert.downstream,
     "upsert-s3": upsert_s3.cost,
     "snapshot": mirror.snapshot,
     "hot-keys": mirror.hot_keys,

@@ -6,6 +6,8 @@ import os
 import shutil
 import statistics
 import sys
+import tempfile
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,9 +16,11 @@ import data
 import delta_merge
 import polars
 from changes import COMMITS, UPDATES
+from deltalake import DeltaTable
 from measure import ALLUVIUM, MIB, WORK, Run, run, target
 
-from harness.servers import SEALED
+from harness.proxy import Proxy
+from harness.servers import BUCKET, SEALED, client, minio
 
 ROUNDS = 3
 ROWS = 5_000_000
@@ -70,16 +74,16 @@ def loaded_table(rows: int) -> Path:
     return path
 
 
-def by_alluvium(base: Path, rows: int) -> Updating:
+def by_alluvium(base: Path, rows: int, *more: str | Path) -> Updating:
     options = f"--cdc debezium --key id --deletion-vectors on --flush-messages {UPDATES} --memory {MEMORY_MIB}MiB"
     events = data.file(WORK, changes.order_updates, rows)
-    return update("Alluvium", [ALLUVIUM, "ingest", events, TABLE, *options.split()], base, rows)
+    return update("Alluvium", [ALLUVIUM, "ingest", events, TABLE, *options.split(), *more], base, rows)
 
 
-def by_merge(rows: int) -> Updating:
+def by_merge(rows: int, base: Path | None = None) -> Updating:
     events = data.file(WORK, changes.order_updates, rows)
     return update(
-        "MERGE", [sys.executable, delta_merge.__file__, events, TABLE, str(UPDATES)], changes.base_table(rows), rows
+        "MERGE", [sys.executable, delta_merge.__file__, events, TABLE, str(UPDATES)], base or changes.base_table(rows), rows
     )
 
 
@@ -105,6 +109,52 @@ def speed() -> None:
     target(f"{faster:.1f}x as fast as MERGE (at least 50x), with the same rows", faster >= 50)
     target(f"{fewer:.0f}x fewer bytes written (at least 100x)", fewer >= 100)
     check_memory(upserts)
+
+
+def downstream() -> None:
+    print(f"\nThe same updates with the feed or a history; the median of {ROUNDS} rounds", flush=True)
+    history, begun, first = WORK / "history", WORK / "history-begun", WORK / "first.jsonl"
+
+    def with_option(base: Path, *option: str | Path) -> Updating:
+        shutil.rmtree(history, ignore_errors=True)
+        if "--history" in option:
+            shutil.copytree(begun, history, copy_function=os.link)
+        return by_alluvium(base, ROWS, *option, "--report", WORK / "report.json")
+
+    loaded, medians = loaded_table(ROWS), {}
+    for name, option in [("neither", []), ("the feed", ["--change-feed", "on"]), ("a history", ["--history", history])]:
+        if name == "a history":
+            # It begins with the table's rows, once.
+            for folder in (history, begun):
+                shutil.rmtree(folder, ignore_errors=True)
+            with data.file(WORK, changes.order_snapshot, ROWS).open("rb") as events:
+                first.write_bytes(events.readline())
+            run([ALLUVIUM, "ingest", first, loaded, "--cdc", "debezium", "--key", "id", *option])
+            history.rename(begun)
+        rounds = tuple(with_option(loaded, *option) for _ in range(ROUNDS))
+        medians[name] = report(name, rounds)
+        check_memory(rounds)
+    merged = WORK / "merged"
+    shutil.rmtree(merged, ignore_errors=True)
+    shutil.copytree(changes.base_table(ROWS), merged, copy_function=os.link)
+    DeltaTable(merged).alter.set_table_properties({"delta.enableChangeDataFeed": "true"})
+    faster = report("MERGE, its feed on", (by_merge(ROWS, merged),)).run.seconds / medians["the feed"].run.seconds
+    target(f"{faster:.1f}x as fast as MERGE, each with its feed (at least 10x)", faster >= 10)
+    requests(loaded_table(ROWS))
+
+
+def requests(loaded: Path) -> None:
+    """On S3, where each run starts from a table of its own."""
+    events = data.file(WORK, changes.order_updates, ROWS)
+    with tempfile.TemporaryDirectory(dir=WORK) as folder, minio(Path(folder)) as port, Proxy(port, False) as proxy:
+        environment = {**os.environ, **SEALED, "AWS_ENDPOINT_URL_S3": proxy.url}
+        for name, option in [("neither", []), ("feed", ["--change-feed", "on"]), ("history", ["--history", "s3://lake/past"])]:
+            for path in (path for path in loaded.rglob("*") if path.is_file()):
+                client("s3", port).upload_file(str(path), BUCKET, f"{name}/{path.relative_to(loaded)}")
+            words = [f"s3://lake/{name}", "--cdc", "debezium", "--key", "id", "--flush-messages", str(UPDATES), *option]
+            run([ALLUVIUM, "ingest", events, *words], environment)
+            made = proxy.take()
+            print(f"  {name:8} {dict(sorted(Counter(it.kind for it in made).items()))}, {sum(it.read for it in made) / MIB:.0f} MiB read")
 
 
 def scale() -> None:

@@ -47,6 +47,11 @@ Parameters:
     Type: String
     Description: As --partition-by.
     Default: ""
+  GlueDatabase:
+    Type: String
+    Description: A Glue database to register each table in, for Athena. It is made if need be.
+    AllowedPattern: "[a-z0-9_-]*"
+    Default: ""
   KmsKeyArn:
     Type: String
     Description: The bucket's default KMS key, if it has one.
@@ -111,6 +116,7 @@ Conditions:
   HasDatabase: !Not [!Condition HasQueue]
   HasDatabaseUser: !Not [!Equals [!Ref DatabaseUserArn, ""]]
   HasVpc: !Not [!Equals [!Join ["", !Ref SubnetIds], ""]]
+  HasCatalog: !Not [!Equals [!Ref GlueDatabase, ""]]
   HasKmsKey: !Not [!Equals [!Ref KmsKeyArn, ""]]
   HasStream: !Not [!Equals [!Ref StreamArn, ""]]
   HasStreamKmsKey: !And [!Condition HasStream, !Not [!Equals [!Ref StreamKmsKeyArn, ""]]]
@@ -183,6 +189,15 @@ Resources:
               - Effect: Allow
                 Action: [s3:GetObject, s3:PutObject, s3:DeleteObject, s3:AbortMultipartUpload]
                 Resource: !Sub arn:${AWS::Partition}:s3:::${Bucket}/${Prefix}/*
+              - !If
+                - HasCatalog
+                - Effect: Allow
+                  Action: [glue:GetTable, glue:CreateTable, glue:UpdateTable, glue:CreateDatabase]
+                  Resource:
+                    - !Sub arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:catalog
+                    - !Sub arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:database/${GlueDatabase}
+                    - !Sub arn:${AWS::Partition}:glue:${AWS::Region}:${AWS::AccountId}:table/${GlueDatabase}/*
+                - !Ref AWS::NoValue
               # Without this, S3 answers 403 for a log entry that does not exist yet.
               - Effect: Allow
                 Action: s3:ListBucket
@@ -236,6 +251,7 @@ Resources:
           DELTA_TABLE_URI: !If [HasQueue, !Sub "s3://${Bucket}/${Prefix}", !Sub "s3://${Bucket}/${Prefix}/${DatabaseTables}"]
           BUFFER_MORE_QUEUE_URL: !If [HasQueue, !Ref Queue, ""]
           ALLUVIUM_SOURCE: !Ref DatabaseUrl
+          ALLUVIUM_CATALOG: !If [HasCatalog, !Sub "glue://${GlueDatabase}", ""]
           ALLUVIUM_ENVELOPE: !Ref Envelope
           ALLUVIUM_SCHEMA: !Ref Schema
           ALLUVIUM_PARTITION_BY: !Ref PartitionBy

@@ -42,7 +42,7 @@ def test_options_that_would_spoil_a_keyed_table_are_refused(alluvium, table, opt
     assert words in alluvium.run("ingest", "-", table, *options, code=code).stderr
 
 
-@pytest.mark.parametrize("feature", ["delta.enableChangeDataFeed", "delta.appendOnly"])
+@pytest.mark.parametrize("feature", ["delta.appendOnly"])
 def test_a_table_that_forbids_upserts_is_refused(alluvium, table, feature):
     write_deltalake(table, pyarrow.table({"id": [1]}), configuration={feature: "true"})
     assert feature in alluvium.land([{"id": 1}], table, *KEYED, code=1)["log"]

@@ -112,24 +112,16 @@ def test_a_name_with_dots_is_told_from_a_path(shop):
     shop.assert_mirrored("c")
 
 
-def test_an_event_above_16_mib_is_put_together(shop):
-    def splits():
-        return shop.database.client.admin.command("serverStatus")["metrics"]["changeStreams"]["largeEventsSplit"]
-
+def test_an_insert_whose_event_is_above_16_mib_is_read_from_the_collection(shop):
     shop["c"].insert_one({"_id": 1})
     shop.drain()
-    before = splits()
-    # The first is too large with its key beside it, and the second even by itself.
-    for key, room in [("k" * 20_000, 106_000), ("k" * 3000, 9000)]:
-        shop["c"].insert_one({"_id": key, "pad": "p" * (2**24 - room)})
-        shop.drain("--memory", "1GiB")
-    shop["c"].insert_one({"_id": 2})
+    shop["c"].insert_many([{"_id": 2}, {"_id": "k" * 20_000, "pad": "p" * (2**24 - 21_000)}])
+    shop["c"].insert_one({"_id": 3})
     shop.drain("--memory", "1GiB")
     shop.assert_mirrored("c")
-    assert splits() > before
 
 
-def test_an_update_that_is_too_large_to_be_split_is_read_from_the_collection(shop):
+def test_an_update_whose_event_is_above_16_mib_is_read_from_the_collection(shop):
     long, options = "n" * 900, ["--schema", f"{'n' * 900} string"]
     shop["c"].insert_many([{"_id": 1, long: {f"f{n}": 0 for n in range(20_000)}, "pad": "p" * 10**6}, {"_id": 2}])
     shop.drain(*options)

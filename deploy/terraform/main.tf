@@ -13,6 +13,8 @@ terraform {
 
 data "aws_partition" "current" {}
 
+data "aws_caller_identity" "current" {}
+
 locals {
   # A message waits out the window and then an invocation. Keep ../template.yaml's values in step.
   timeout    = max(20, floor(var.freshness_seconds / 3))
@@ -88,6 +90,18 @@ data "aws_iam_policy_document" "function" {
   statement {
     actions   = ["s3:GetObject", "s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"]
     resources = ["${local.bucket_arn}/${var.prefix}/*"]
+  }
+
+  dynamic "statement" {
+    for_each = var.glue_database[*]
+
+    content {
+      actions = ["glue:GetTable", "glue:CreateTable", "glue:UpdateTable", "glue:CreateDatabase"]
+      resources = [
+        for name in ["catalog", "database/${statement.value}", "table/${statement.value}/*"] :
+        "arn:${data.aws_partition.current.partition}:glue:*:${data.aws_caller_identity.current.account_id}:${name}"
+      ]
+    }
   }
 
   # Without this, S3 answers 403 for a log entry that does not exist yet.
@@ -176,6 +190,7 @@ resource "aws_lambda_function" "ingest" {
     variables = merge({
       DELTA_TABLE_URI       = join("/", concat(["s3://${var.bucket}/${var.prefix}"], var.database[*].tables))
       BUFFER_MORE_QUEUE_URL = join("", aws_sqs_queue.messages[*].url)
+      ALLUVIUM_CATALOG      = join("", formatlist("glue://%s", var.glue_database[*]))
       ALLUVIUM_SOURCE       = sensitive(join("", var.database[*].url))
     }, var.environment)
   }

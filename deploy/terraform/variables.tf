@@ -91,6 +91,12 @@ variable "stream" {
   }
 }
 
+variable "glue_database" {
+  description = "A Glue database to register each table in, for Athena. It is made if need be."
+  type        = string
+  default     = null
+}
+
 variable "database" {
   description = "A database to mirror on a schedule, in place of the queue: its URL, each table's path under the prefix, the user's ARN for RDS's IAM tokens, and the VPC that it is in."
   default     = null

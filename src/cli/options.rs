@@ -4,15 +4,16 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
-use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
+use clap::{ArgAction, Args};
 
 use super::recipe::{self, Written};
 use super::values::{choice, duration, flush_size, memory, prices};
 use super::{SourceOptions, ddl};
 use crate::delta::Location;
 use crate::format::{
-    self, Cdc, Decimals, DropList, Envelope, Expression, OnBadRecord, Pattern, Rules, Snapshots, Transform,
+    self, Cdc, Decimals, DropList, Envelope, Expression, HashKey, Hashing, OnBadRecord, Pattern, Rules, Snapshots,
+    Transform,
 };
 use crate::meter::Prices;
 use crate::model::{Column, DateOrder, Format, OnDataLoss, Partition, Recipe, TimeUnit, column_name, fold_name};
@@ -115,6 +116,10 @@ pub struct PipelineOptions {
     #[arg(long, help_heading = "Decoding", value_name = "FIELDS", value_delimiter = ',', value_parser = NonEmptyStringValueParser::new())]
     drop: Vec<String>,
 
+    /// Fields to store only a keyed hash of, such as email. The key is in ALLUVIUM_HASH_KEY
+    #[arg(long, help_heading = "Decoding", value_name = "FIELDS", value_delimiter = ',', value_parser = NonEmptyStringValueParser::new())]
+    hash: Vec<String>,
+
     /// Add each message's source, position and arrival time as the column _source
     #[arg(long, help_heading = "Decoding")]
     metadata: bool,
@@ -145,6 +150,23 @@ pub struct PipelineOptions {
     #[arg(long, help_heading = "Upserts", value_name = "MODE")]
     #[arg(value_parser = choice(&[("base64", Decimals::Base64), ("text", Decimals::Text)]))]
     decimals: Option<Decimals>,
+
+    /// mark keeps a deleted row's last values, with _deleted true
+    #[arg(long, help_heading = "Upserts", default_value = "remove", value_name = "MODE", action = ArgAction::Set)]
+    #[arg(value_parser = choice(&[("remove", false), ("mark", true)]))]
+    deletes: bool,
+
+    /// Write Delta's change data feed [default: as the table has it]
+    #[arg(long, help_heading = "Downstream", value_name = "SWITCH", value_parser = choice(&[("on", true), ("off", false)]))]
+    change_feed: Option<bool>,
+
+    /// Also append every change to this table. For many tables, a folder or a path with placeholders
+    #[arg(long, help_heading = "Downstream", value_name = "TABLE")]
+    history: Option<Address>,
+
+    /// Register each table in this database, and keep its columns true
+    #[arg(long, help_heading = "Downstream", value_name = "glue://DATABASE", value_parser = glue_database)]
+    pub catalog: Option<String>,
 
     /// How long a deleted key is remembered, so that a late change cannot bring its row back
     #[arg(long, help_heading = "Upserts", default_value = "4d", value_name = "DURATION", value_parser = duration)]
@@ -206,6 +228,21 @@ pub struct UpkeepOptions {
     dead_letter_retention: Option<Duration>,
 }
 
+fn glue_database(text: &str) -> Result<String, String> {
+    let is_name = |name: &&str| {
+        (1..256).contains(&name.len()) && name.chars().all(|it| it.is_ascii_alphanumeric() || "_-".contains(it))
+    };
+    let name = text.strip_prefix("glue://").map(|rest| rest.trim_end_matches('/')).filter(is_name);
+    name.map(str::to_lowercase)
+        .ok_or_else(|| "write glue://DATABASE, with letters, digits and _ in its name".to_owned())
+}
+
+pub const NO_HASH_KEY: &str = "--hash needs a secret of at least 32 bytes in ALLUVIUM_HASH_KEY; make one with `openssl rand -hex 32`, and keep it";
+
+pub fn hashing(fields: &[String]) -> Hashing {
+    Hashing { fields: DropList::new(fields), key: HashKey::from_variable() }
+}
+
 fn period(text: &str) -> Result<Period, String> {
     if text == "off" {
         return Ok(Period::Off);
@@ -253,6 +290,7 @@ impl PipelineOptions {
             reconfigure: self.reconfigure,
             schema_registry: self.schema_registry.clone(),
             lookup: self.lookup.clone(),
+            catalog: self.catalog.clone(),
             on_data_loss: self.on_data_loss,
             on_bad_record: self.on_bad_record,
             dead_letters: self.dead_letters.clone(),
@@ -278,7 +316,18 @@ impl PipelineOptions {
 
     /// Options that cannot be used together, if any were.
     pub fn conflict(&self, table: &Address) -> Option<&'static str> {
+        let (hashed, rules) =
+            (DropList::new(&self.hash), Rules { filter: self.filter.clone(), transforms: self.transform.clone() });
+        let is_written = |path: &String| rules.writes(path.split('.').next().unwrap_or_default());
+        let derives = |it: &Partition| it.derivation.as_ref().is_some_and(|from| hashed.touches(&from.of[0]));
+        let is_keyed = self.cdc.is_some() || !self.key.is_empty() || table.template.is_some();
+        let tells_apart = |history: &Address| match (&table.template, &history.template) {
+            (Some(tables), Some(histories)) => tables.is_within(histories) && histories.is_within(tables),
+            (None, Some(_)) => false,
+            (_, None) => true,
+        };
         let needs_json = !self.drop.is_empty()
+            || !self.hash.is_empty()
             || self.envelope.flatten().is_some()
             || self.cdc.is_some()
             || !self.key.is_empty()
@@ -287,12 +336,27 @@ impl PipelineOptions {
         let conflicts = [
             (
                 self.format == Format::Raw && needs_json,
-                "--format raw keeps the bytes as they are, so it cannot be used with --drop, --envelope, --cdc, --key, --transform or --where",
+                "--format raw keeps the bytes as they are, so it cannot be used with --drop, --hash, --envelope, --cdc, --key, --transform or --where",
             ),
             (
                 self.cdc.is_none() && table.template.as_ref().is_some_and(|template| template.needs_events()),
                 "{db}, {schema} and {table} come from change events; pass --cdc debezium, or use {topic}",
             ),
+            (!self.hash.is_empty() && HashKey::from_variable().is_none(), NO_HASH_KEY),
+            (
+                !rules.reads(&hashed).is_empty() || self.hash.iter().any(is_written),
+                "--where and --transform can neither read nor set a field of --hash, since a stored row has only its hash",
+            ),
+            (self.partition_by.iter().flatten().any(derives), "a partition cannot be derived from a field of --hash"),
+            (
+                !is_keyed && (self.history.is_some() || self.deletes),
+                "--history and --deletes are for a keyed table; pass --key or --cdc",
+            ),
+            (
+                !self.history.iter().all(tells_apart),
+                "--history takes the placeholders that the table's path has, or none",
+            ),
+            (self.catalog.is_some() && !table.location.is_s3(), "--catalog is for tables on S3"),
             (
                 self.key.iter().any(|key| self.drop.iter().any(|dropped| fold_name(dropped) == fold_name(key))),
                 "a column cannot be in both --key and --drop",
@@ -318,6 +382,9 @@ impl PipelineOptions {
             schema: self.schema.clone().unwrap_or_default(),
             time_unit: self.time_unit,
             drop: DropList::new(&self.drop),
+            hash: hashing(&self.hash),
+            marks_deletes: self.deletes,
+            keeps_history: self.history.is_some(),
             table_drops: Vec::new(),
             metadata: self.metadata,
             on_bad_record: self.on_bad_record,
@@ -342,6 +409,8 @@ impl PipelineOptions {
                     is_visiting: false,
                     on_data_loss: self.on_data_loss,
                 },
+                change_feed: self.change_feed,
+                history: self.history.clone(),
                 upkeep: Schedule::OFF,
                 max_bad_share: stream.map(|stream| stream.max_bad_share),
                 recipe: self.written.0.clone(),

@@ -6,8 +6,12 @@ use clap::{ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
 use super::options::PipelineOptions;
 use crate::model::Recipe;
+use crate::sink::Address;
 
-const REMEMBERED: [&str; 20] = [
+const REMEMBERED: [&str; 23] = [
+    "hash",
+    "deletes",
+    "history",
     "format",
     "envelope",
     "schema",
@@ -41,6 +45,8 @@ impl FromArgMatches for Written {
             let id = option.replace('-', "_");
             let values: Vec<_> = match matches.value_source(&id) {
                 None | Some(ValueSource::DefaultValue) => continue,
+                // A redrive may be run in another folder.
+                _ if option == "history" => Vec::from_iter(matches.get_one::<Address>(&id).map(Address::absolute)),
                 _ if option == "metadata" => Vec::from_iter(matches.get_flag(&id).then(|| "true".to_owned())),
                 _ => matches.get_raw(&id).into_iter().flatten().map(|it| it.to_string_lossy().into_owned()).collect(),
             };
@@ -69,7 +75,7 @@ pub fn overlay(base: &Recipe, own: &Recipe) -> Recipe {
     let mut recipe = base.clone();
     for (option, values) in &own.options {
         let all = recipe.options.entry(option.clone()).or_default();
-        if !matches!(option.as_str(), "drop" | "rename" | "transform") {
+        if !matches!(option.as_str(), "drop" | "hash" | "rename" | "transform") {
             all.clear();
         }
         for value in values {

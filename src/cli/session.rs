@@ -10,12 +10,12 @@ use tokio_util::sync::CancellationToken;
 use super::aws;
 use super::options::PipelineOptions;
 use super::report::Report;
-use crate::delta::{Aws, Location, Storage, Store};
+use crate::delta::{Aws, Location, Storage, Store, Table};
 use crate::lookup::{self, Registry};
 use crate::meter::{Meter, Prices, Summary};
 use crate::pipeline::{Config, Lookups, Pipeline};
 use crate::runtime::{World, allocator};
-use crate::sink::{Address, Tables};
+use crate::sink::{Address, Glue, History, Tables};
 use crate::source::Source;
 
 pub struct Session {
@@ -55,9 +55,19 @@ impl Session {
 
     /// The stores for a table, and for its dead letters if they are elsewhere.
     pub async fn stores(&self, table: &Location, dead_letters: Option<&Location>) -> Result<(Store, Option<Store>)> {
-        let on_s3 = dead_letters.into_iter().chain([table]).any(Location::is_s3);
+        self.stores_beside(table, dead_letters, false).await
+    }
+
+    /// The stores can open others on S3 if they `may_use_s3`.
+    async fn stores_beside(
+        &self,
+        table: &Location,
+        dead_letters: Option<&Location>,
+        may_use_s3: bool,
+    ) -> Result<(Store, Option<Store>)> {
+        let on_s3 = may_use_s3 || dead_letters.into_iter().chain([table]).any(Location::is_s3);
         let aws = if on_s3 { Some(self.aws().await.clone()) } else { None };
-        let storage = Storage::new(aws, self.meter.clone(), self.world.clone());
+        let storage = Arc::new(Storage::new(aws, self.meter.clone(), self.world.clone()));
         let elsewhere = match dead_letters {
             Some(location) => Some(storage.open(location).await?),
             None => None,
@@ -67,7 +77,10 @@ impl Session {
 
     pub async fn open(&self, table: &Address, options: &PipelineOptions, config: &Config) -> Result<Tables> {
         allocator::bound(config.memory.0);
-        let (store, elsewhere) = self.stores(&table.location, options.dead_letters.as_ref()).await?;
+        let mut all = config.selection.options.iter().map(|(_, own)| &**own).chain([&config.table]);
+        let has_history_on_s3 = all.any(|own| own.history.as_ref().is_some_and(|history| history.location.is_s3()));
+        let (store, elsewhere) =
+            self.stores_beside(&table.location, options.dead_letters.as_ref(), has_history_on_s3).await?;
         config.open(table, store, elsewhere).await
     }
 
@@ -88,7 +101,21 @@ impl Session {
             .as_ref()
             .map(|url| Registry::new(url, self.world.clone()).map(Arc::new))
             .transpose()?;
-        Pipeline::new(config, tables, source, Lookups { documents, registry }, self.meter.clone(), stop)
+        let glue = match &options.catalog {
+            Some(database) => Some(Glue::new(database, self.aws().await)?),
+            None => None,
+        };
+        Pipeline::new(config, tables, source, Lookups { documents, registry, glue }, self.meter.clone(), stop)
+    }
+
+    /// A table's history, with all that has been decided for it.
+    pub async fn history(&self, table: &Table) -> Result<Option<Table>> {
+        let Some(place) = History::place_of(table) else { return Ok(None) };
+        let store = self.stores(&place, None).await?.0;
+        if Table::open(store.clone()).await?.version().is_none() {
+            return Ok(None);
+        }
+        Ok(Some(History::of(table, store).await?.table))
     }
 
     /// Writes `--report`, and gives what it says.

@@ -77,7 +77,7 @@ pub struct Vacuum {
 }
 
 impl Common {
-    /// The tables, and their dead letters if there are any.
+    /// The tables and then their histories, and their dead letters if there are any.
     pub async fn open(&self, session: &Session) -> Result<(Vec<Table>, DeadLetters)> {
         let (place, elsewhere) = session.stores(&self.table.location, self.dead_letters.as_ref()).await?;
         let (root, mut letters) = self.table.root(&place, elsewhere)?;
@@ -95,6 +95,12 @@ impl Common {
             letters = DeadLetters::new(root.store(), session.stores(&self.table.location, Some(&place)).await?.1)?;
         }
         tables.extend(root.version().is_some().then_some(root));
+        let mut histories = Vec::new();
+        for table in &tables {
+            histories.extend(session.history(table).await?);
+        }
+        tables.retain(|table| histories.iter().all(|history| history.store().identity() != table.store().identity()));
+        tables.extend(histories);
         Ok((tables, letters))
     }
 

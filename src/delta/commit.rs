@@ -12,7 +12,7 @@ use foldhash::HashSet;
 use serde_json::json;
 
 use super::log::Version;
-use super::log::actions::{Action, Add, CommitInfo, Remove};
+use super::log::actions::{Action, Add, ChangeFile, CommitInfo, Remove};
 use super::log::note::{Horizon, Ids, MessageNote, Note};
 use super::{Definition, IdsToCheck, Table};
 use crate::model::{AppId, MessageId, Positions, TableField};
@@ -29,6 +29,8 @@ pub struct Proposal {
     pub definition: Arc<Definition>,
     pub adds: Vec<Add>,
     pub removes: Vec<Remove>,
+    /// If there are any, they hold all of its changes.
+    pub feed: Vec<ChangeFile>,
     /// Each position's value when it was last seen, and its new value.
     pub(super) positions: Vec<(AppId, Option<i64>, i64)>,
     /// `txn` actions that are written whatever their last values were.
@@ -96,6 +98,7 @@ impl Table {
             definition,
             adds: Vec::new(),
             removes: Vec::new(),
+            feed: Vec::new(),
             positions: Vec::new(),
             stamps: Positions::new(),
             is_exclusive: false,
@@ -224,9 +227,9 @@ impl Table {
             .map(|(key, _, value)| (key.clone(), *value))
             .collect();
         positions.extend(proposal.stamps.clone());
-        if let Some(letters) = &mut note.dead_letters {
-            letters.previous = self.positions().get(&letters.chain).map(|version| Version(*version as u64));
-            positions.insert(letters.chain.clone(), version.0 as i64);
+        for side in note.dead_letters.iter_mut().chain(&mut note.history) {
+            side.previous = self.positions().get(&side.chain).map(|version| Version(*version as u64));
+            positions.insert(side.chain.clone(), version.0 as i64);
         }
 
         let now = self.world().now().millis();
@@ -273,6 +276,8 @@ impl Table {
         );
         actions
             .extend(proposal.adds.iter().map(|add| Action { add: Some(Box::new(add.clone())), ..Action::default() }));
+        actions
+            .extend(proposal.feed.iter().map(|file| Action { cdc: Some(Box::new(file.clone())), ..Action::default() }));
         note.actions = Some(actions.len());
         actions[0].commit_info = Some(Box::new(CommitInfo { in_commit_timestamp, note: Some(note), details }));
         Ok(actions)

@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use arrow_array::RecordBatch;
 use arrow_schema::Field;
 
 use super::log::actions::{FileFormat, Metadata};
 use super::log::{Protocol, notes, schema};
-use crate::model::{Column, Derivation, Keying, Partition, Recipe, Type, fold_name};
+use crate::model::{Column, Derivation, Hashed, Keying, Partition, Recipe, Type, fold_name};
 use crate::runtime::World;
 
 /// The version of everything that Alluvium stores beyond plain Delta. See docs/format.md.
@@ -27,6 +27,10 @@ const NOTES_PROPERTY: &str = "alluvium.columns";
 const RECIPES_PROPERTY: &str = "alluvium.pipelines";
 const BLANK_PROPERTY: &str = "alluvium.blank";
 const VECTORS_PROPERTY: &str = "delta.enableDeletionVectors";
+const FEED_PROPERTY: &str = "delta.enableChangeDataFeed";
+const HASHED_PROPERTY: &str = "alluvium.hashed";
+/// The columns that readers of the feed add.
+const FEED_COLUMNS: [&str; 3] = ["_change_type", "_commit_version", "_commit_timestamp"];
 const DEFAULT_CHECKPOINT_INTERVAL: u64 = 100;
 const MAPPING_MODE: &str = "delta.columnMapping.mode";
 const MAPPING_ID: &str = "delta.columnMapping.id";
@@ -41,6 +45,7 @@ pub struct Definition {
     pub columns: Vec<Column>,
     pub partitions: Vec<Partition>,
     pub keying: Keying,
+    pub hashed: Hashed,
     /// By pipeline.
     pub recipes: BTreeMap<String, Recipe>,
 }
@@ -63,7 +68,8 @@ impl Definition {
         };
         let partitions = metadata.partition_columns.iter().map(partition).collect::<Result<_>>()?;
         let (keying, recipes) = (parsed(&metadata, KEYING_PROPERTY)?, parsed(&metadata, RECIPES_PROPERTY)?);
-        Ok(Self { protocol, metadata, columns, partitions, keying, recipes })
+        let hashed = parsed(&metadata, HASHED_PROPERTY)?;
+        Ok(Self { protocol, metadata, columns, partitions, keying, hashed, recipes })
     }
 
     /// A new table, at the lowest protocol that its columns allow.
@@ -85,6 +91,7 @@ impl Definition {
             columns: Vec::new(),
             partitions: Vec::new(),
             keying: Keying::default(),
+            hashed: Hashed::default(),
             recipes: BTreeMap::new(),
         }
         .with_layout(columns, partitions, world)
@@ -154,7 +161,7 @@ impl Definition {
         if let Some(blank) = blank {
             let mut configuration = blank.metadata.configuration.clone();
             configuration.retain(|name, _| name != BLANK_PROPERTY && name != NOTES_PROPERTY);
-            self.recipes.clone_from(&blank.recipes);
+            (self.recipes, self.hashed) = (blank.recipes.clone(), blank.hashed.clone());
             self.metadata.configuration.append(&mut configuration);
             (self.metadata.id, self.keying) = (blank.metadata.id.clone(), blank.keying.clone());
             if blank.protocol != Protocol::LOWEST {
@@ -194,15 +201,43 @@ impl Definition {
         self.protocol.has("deletionVectors") && self.metadata.is_on(VECTORS_PROPERTY)
     }
 
-    pub fn check_upsertable(&self) -> Result<()> {
-        for (property, feature) in
-            [("delta.enableChangeDataFeed", "changeDataFeed"), ("delta.appendOnly", "appendOnly")]
-        {
-            ensure!(
-                !self.metadata.is_on(property),
-                "it uses the Delta feature {feature}, which upserts cannot honour; set {property} to false, or use another table"
-            );
+    pub fn with_change_feed(mut self, is_on: bool) -> Self {
+        self.set(FEED_PROPERTY, is_on.to_string());
+        Self { protocol: if is_on { self.protocol.with_change_feed() } else { self.protocol }, ..self }
+    }
+
+    pub fn has_change_feed(&self) -> bool {
+        self.metadata.is_on(FEED_PROPERTY)
+    }
+
+    /// Fails if its readers could not tell one of the table's columns from their own.
+    pub fn check_change_feed(&self) -> Result<()> {
+        let taken = FEED_COLUMNS.iter().find(|name| Column::find(&self.columns, name).is_some());
+        match taken.filter(|_| self.has_change_feed()) {
+            Some(name) => bail!(
+                "the change feed needs the name {name:?}; leave that field out with --drop, or pass --change-feed off"
+            ),
+            None => Ok(()),
         }
+    }
+
+    /// What the feed's files are written with.
+    pub(super) fn of_change_files(&self) -> Self {
+        let mut definition = self.clone();
+        definition.columns.push(Column::new(FEED_COLUMNS[0], Type::String));
+        definition
+    }
+
+    pub fn with_hashed(mut self, hashed: Hashed) -> Result<Self> {
+        self.set(HASHED_PROPERTY, serde_json::to_string(&hashed)?);
+        Ok(Self { hashed, ..self })
+    }
+
+    pub fn check_upsertable(&self) -> Result<()> {
+        ensure!(
+            !self.metadata.is_on("delta.appendOnly"),
+            "it uses the Delta feature appendOnly, which upserts cannot honour; set delta.appendOnly to false, or use another table"
+        );
         Ok(())
     }
 
@@ -265,6 +300,8 @@ impl Definition {
             && self.is_mapped() == other.is_mapped()
             && self.is_blank() == other.is_blank()
             && self.keying == other.keying
+            && self.hashed == other.hashed
+            && self.has_change_feed() == other.has_change_feed()
     }
 
     fn is_mapped(&self) -> bool {

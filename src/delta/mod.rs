@@ -6,6 +6,7 @@
 mod commit;
 mod definition;
 
+mod feed;
 mod landed;
 pub mod log;
 pub mod markers;
@@ -23,6 +24,7 @@ use tokio::task::JoinSet;
 
 pub use self::commit::{CommitOutcome, Files, Proposal, Stale};
 pub use self::definition::Definition;
+pub use self::feed::{ChangeType, Feed, Outlet};
 pub use self::landed::IdsToCheck;
 use self::landed::LandedIds;
 use self::log::Log;

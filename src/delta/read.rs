@@ -20,6 +20,7 @@ use super::parquet_file::{self, Access, Batches, Builder};
 use super::store::Store;
 use super::{Definition, Table, mask};
 use crate::model::{Column, arrow_fields};
+use crate::runtime::World;
 
 /// Bounds a batch of wide rows.
 const BATCH_BYTES: i64 = 2 << 20;
@@ -127,6 +128,14 @@ impl Projection {
         let options = RecordBatchOptions::new().with_row_count(Some(stored.len()));
         Ok(RecordBatch::try_new_with_options(self.schema.clone(), columns, &options)?)
     }
+}
+
+/// Rows that have other columns, or fewer, as these columns. They are matched by their names.
+pub fn conformed(rows: RecordBatch, columns: &[Column], world: &World) -> Result<RecordBatch> {
+    if *rows.schema_ref().fields() == arrow_fields(columns) {
+        return Ok(rows);
+    }
+    Projection::new(Arc::new(Definition::blank(&[], world)?), columns.to_vec()).conform(rows, &Add::default())
 }
 
 pub fn batch_rows(builder: &Builder) -> usize {

@@ -2,7 +2,7 @@
 
 use super::avro::with_block;
 use super::rules::Subject;
-use super::scrub::{Layout, WITHHELD, prune_schema, scrub_letter};
+use super::scrub::{Layout, WITHHELD, hash_letter, prune_schema, scrub_letter};
 use super::unpack::{Place, Rejected};
 use super::{DropList, Options};
 use crate::model::DeadLetter;
@@ -28,6 +28,8 @@ impl Options {
         };
         // A letter that fails again stays whole, since the redrive's options may be the mistake.
         let is_new = provenance.letter.is_none();
+        // A table's own hashed fields are among those that are dropped for a record of an unknown table.
+        let drop = &drop.without(&self.hash.fields.without(&self.drop));
         let scrubs = is_new && !drop.is_empty();
         if is_new && letter.is_withheld() {
             (letter.key, letter.attributes) = (None, None);
@@ -36,10 +38,17 @@ impl Options {
         } else if scrubs {
             scrub_letter(&mut letter, drop, rejected.layout);
         }
+        if !self.hash.is_empty() && !letter.is_withheld() {
+            if let Some(shape) = place.shape.filter(|_| rejected.layout == Layout::Record) {
+                letter.bytes = self.hash.readied(&letter.bytes, &[(&letter.bytes, shape)]);
+            }
+            hash_letter(&mut letter, &self.hash, rejected.layout);
+        }
         if letter.is_withheld() {
             letter.error += &if is_new { format!("; {WITHHELD}") } else { String::new() };
         } else if let Some(block) = place.shape.and_then(|shape| shape.block.as_ref()) {
-            let pruned = scrubs.then(|| prune_schema(block.as_bytes(), drop)).flatten();
+            let gone = if scrubs { drop.union(&self.hash.fields) } else { self.hash.fields.clone() };
+            let pruned = (!gone.is_empty()).then(|| prune_schema(block.as_bytes(), &gone)).flatten();
             letter.bytes = with_block(pruned.as_deref().unwrap_or(block.as_bytes()), &letter.bytes);
         }
         letter

@@ -21,8 +21,8 @@ use std::sync::Arc;
 pub use self::append::{Decoded, Retry, decode_rows, infer_schema};
 use self::change::Shape;
 pub use self::change::{
-    ChangeDecoder, ChangeEvent, Copied, DOCUMENT, DOCUMENT_ID, Decimals, Destination, Events, Folded, Outcome, Parsed,
-    Parser, Reread, Route, id_of_document,
+    Accepted, ChangeDecoder, ChangeEvent, Copied, DOCUMENT, DOCUMENT_ID, Decimals, Destination, Events, Folded,
+    Outcome, Parsed, Parser, Reread, Route, id_of_document,
 };
 pub use self::envelope::Envelope;
 pub use self::inflate::{inflate, is_compressed};
@@ -31,7 +31,7 @@ pub use self::reshape::{Migration, Reshape, Setback};
 use self::rows::Extras;
 pub use self::rows::{Certainty, Remark};
 pub use self::rules::{Expression, Rules, Transform};
-pub use self::scrub::DropList;
+pub use self::scrub::{DropList, HashKey, Hashing};
 pub use self::survey::Survey;
 use self::unpack::Place;
 use crate::model::{Column, DateOrder, Format, Keying, Style, TimeUnit};
@@ -52,7 +52,10 @@ pub struct Options {
     pub date_order: Option<DateOrder>,
     pub rules: Rules,
     pub drop: DropList,
-    /// What the tables that have settings of their own drop. A bad record may be of any of them.
+    pub hash: Hashing,
+    pub marks_deletes: bool,
+    pub keeps_history: bool,
+    /// What the tables that have settings of their own drop or hash. A bad record may be of any of them.
     pub table_drops: Vec<(Pattern, DropList)>,
     pub metadata: bool,
     pub on_bad_record: OnBadRecord,
@@ -81,7 +84,22 @@ impl Options {
 
     /// Whether a field still has the type that its schema gives, once the options have been at it.
     fn keeps_as_sent(&self, field: &str) -> bool {
-        !self.drop.touches(field) && !self.rules.writes(field)
+        !self.hides(field) && !self.rules.writes(field)
+    }
+
+    /// Whether a top-level field, or anything in it, is dropped or hashed.
+    pub fn hides(&self, field: &str) -> bool {
+        self.drop.touches(field) || self.hash.touches(field)
+    }
+
+    #[inline]
+    fn hides_fields(&self) -> bool {
+        !self.drop.is_empty() || !self.hash.is_empty()
+    }
+
+    /// The fields whose values must be stored nowhere.
+    pub fn hidden(&self) -> DropList {
+        self.drop.union(&self.hash.fields)
     }
 
     /// Whether there are rules that wait until an event's row is whole.
@@ -92,11 +110,11 @@ impl Options {
     /// Whether any table has a field to drop.
     #[inline]
     fn drops(&self) -> bool {
-        !self.drop.is_empty() || self.table_drops.iter().any(|(_, fields)| !fields.is_empty())
+        self.hides_fields() || self.table_drops.iter().any(|(_, fields)| !fields.is_empty())
     }
 
     fn dropped_from_any_table(&self) -> DropList {
-        self.table_drops.iter().fold(self.drop.clone(), |all, (_, fields)| all.union(fields))
+        self.table_drops.iter().fold(self.hidden(), |all, (_, fields)| all.union(fields))
     }
 
     fn columns_of<'s>(&self, shape: &'s Shape) -> impl Iterator<Item = &'s Column> {
@@ -113,6 +131,7 @@ impl Options {
             is_raw: self.format == Format::Raw,
             has_source: self.metadata,
             is_keyed: self.is_keyed(),
+            marks_deletes: self.marks_deletes,
         }
     }
 
@@ -133,9 +152,9 @@ impl Options {
 
     /// The JSON for `_source`, less the attributes that hold a dropped field.
     fn source_json(&self, place: &Place) -> String {
-        let attributes = place.provenance.attributes().map(|all| match self.drop.is_empty() {
-            true => all,
-            false => scrub::scrub_attributes(&all, unpack::unframed(place.bytes(), self.format), &self.drop).into(),
+        let attributes = place.provenance.attributes().map(|all| match self.hides_fields() {
+            false => all,
+            true => scrub::scrub_attributes(&all, unpack::unframed(place.bytes(), self.format), &self.hidden()).into(),
         });
         format!(
             r#"{{"source":{},"position":{},"arrived":"{}","attributes":{}}}"#,

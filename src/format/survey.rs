@@ -97,10 +97,11 @@ impl Survey {
             expression.fields.iter().filter(|path| **path != ["null"]).for_each(|path| mention(option, path, None));
         }
         let split = |path: &String| Vec::from_iter(path.split('.').map(|name| name.trim().to_owned()));
-        let accepted = DropList::new(known.values("drop"));
-        let drops =
-            own.values("drop").iter().filter(|path| !DropList::new(&[(*path).clone()]).without(&accepted).is_empty());
-        drops.for_each(|path| mention("drop", &split(path), None));
+        for option in ["drop", "hash"] {
+            let accepted = DropList::new(known.values(option));
+            let is_new = |path: &&String| !DropList::new(&[(*path).clone()]).without(&accepted).is_empty();
+            own.values(option).iter().filter(is_new).for_each(|path| mention(option, &split(path), None));
+        }
         let declared = Column::paths(&options.schema).into_iter().filter(|_| is_new("schema"));
         declared.for_each(|(path, _)| mention("schema", &split(&path), None));
         for Partition { column, derivation } in partitions.iter().filter(|_| columns.is_empty()) {
@@ -109,7 +110,7 @@ impl Survey {
         self.named.extend(mentions.iter().map(|mention| mention.path.clone()));
         let is_computed = |Mention { option, path, .. }: &Mention| match (*option, path.first().map(String::as_str)) {
             (_, None) | ("where" | "transform", Some(KAFKA)) => true,
-            ("where" | "transform" | "drop", _) => false,
+            ("where" | "transform" | "drop" | "hash", _) => false,
             (_, Some(name)) => {
                 let is_derived = |it: &Partition| it.derivation.is_some() && fold_name(&it.column) == fold_name(name);
                 options.rules.writes(name) || partitions.iter().any(is_derived) || [DS, SOURCE].contains(&name)

@@ -173,7 +173,7 @@ impl<'a> Unpacker<'a> {
         self.introduce(shape, sink)?;
         self.unpacked_bytes += records.data.len();
         let is_plain =
-            options.envelope.is_none() && options.drop.is_empty() && options.rules.is_empty() && !shape.converts;
+            options.envelope.is_none() && !options.hides_fields() && options.rules.is_empty() && !shape.converts;
         for datum in records.iter() {
             if !is_plain || datum.bytes.len() > MAX_RECORD_BYTES || !sink.datum(datum) {
                 let Some(text) = datum.to_row() else {
@@ -195,7 +195,7 @@ impl<'a> Unpacker<'a> {
             starts_in_dropped(&place.batch.data, start, options, &mut self.dropped)
         };
         let is_shaped = !S::TAKES_SHAPED
-            || (options.drop.is_empty()
+            || (!options.hides_fields()
                 && options.rules.is_empty()
                 && !Lost::is_noted_in(text)
                 && place.shape.is_none_or(|shape| !shape.converts));
@@ -323,9 +323,16 @@ fn take<S: Sink>(record: &[u8], place: &Place, options: &Options, sink: &mut S) 
     if !S::TAKES_SHAPED {
         return reject_if_bad(sink.record(record, place), record, place, sink);
     }
-    let converted = place.shape.and_then(|shape| shape.convert(record, sink.columns()));
-    let plain = converted.as_deref().unwrap_or(record);
-    let land = |text: &[u8], sink: &mut S| sink.record(&options.drop.try_apply(text).map_err(Refusal::Bad)?, place);
+    let readied =
+        place.shape.filter(|_| !options.hash.is_empty()).map(|shape| options.hash.readied(record, &[(record, shape)]));
+    let converted = place
+        .shape
+        .and_then(|shape| shape.convert(readied.as_deref().unwrap_or(record), sink.columns(), &options.hash));
+    let plain = converted.as_deref().or(readied.as_deref()).unwrap_or(record);
+    let land = |text: &[u8], sink: &mut S| {
+        let kept = options.drop.try_apply(text).map_err(Refusal::Bad)?;
+        sink.record(&options.hash.apply(&kept).map_err(Refusal::Bad)?, place)
+    };
     let taken = if options.rules.is_empty() && !Lost::is_noted_in(plain) {
         land(plain, sink)
     } else {

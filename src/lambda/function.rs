@@ -61,9 +61,10 @@ impl Function {
             session.world.clone(),
             session.meter.clone(),
         );
-        let pipeline = session
+        let mut pipeline = session
             .pipeline(settings.config.clone(), tables, Box::new(idle), options, CancellationToken::new())
             .await?;
+        pipeline.is_function = true;
         Ok(Self { settings, session, queue, pipeline })
     }
 

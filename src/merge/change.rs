@@ -17,6 +17,8 @@ pub struct ChangeBatch {
     pub is_forced: bool,
     /// A key may have no row only because `--where` left it out.
     pub is_filtered: bool,
+    pub keeps_history: bool,
+    pub marks_deletes: bool,
 }
 
 #[derive(Clone)]

@@ -61,7 +61,7 @@ impl Folding<'_> {
             // One position further on, where no change can be, a replay of the delete is outdated.
             Some(other) if is_absent && !is_create => {
                 let position = stored.position.map(|position| position.saturating_add(1));
-                self.put(key, Rank { position, ..stored }, other);
+                self.put(index, key, Rank { position, ..stored }, other);
             }
             Some(other) if let Some(position) = stored.position => {
                 let is_uncertain = is_create && self.vacated_at(position).is_none();

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use foldhash::{HashMap, HashSet};
 
 use super::order::Verdict;
-use super::{ChangeBatch, DeletedRow, Dialect, Effects, Fold, Known, Op, Row};
+use super::{ChangeBatch, DeletedRow, Dialect, Effects, Fold, Known, Marked, Op, Row, Step, StepKind};
 use crate::model::{KeyState, Order, Rank, RowAddress, Style, Timestamp};
 
 /// What a key has for a row.
@@ -21,6 +21,8 @@ pub struct State {
     pub rank: Option<Rank>,
     pub row: Current,
     pub held: Vec<Rank>,
+    /// Its last values, if this flush has deleted it and they are kept.
+    pub marked: Option<Box<Marked>>,
     is_changed: bool,
 }
 
@@ -54,6 +56,7 @@ impl ChangeBatch {
             rank: state.rank,
             row: state.row.map_or(Current::Absent, Current::Stored),
             held: state.held.clone(),
+            marked: None,
             is_changed: false,
         };
         let mut folding = Folding {
@@ -168,8 +171,16 @@ impl Folding<'_> {
         }
         let rank = self.accept(change, rank, None);
         (self.floor, self.fold.effects.truncated) = (Some(rank), Some((rank, order)));
-        let truncated = self.states.iter_mut().filter(|state| state.rank.is_some_and(|old| rank.beats(old, order)));
-        truncated.for_each(|state| (state.rank, state.row) = (None, Current::Absent));
+        for key in 0..self.states.len() {
+            if self.states[key].rank.is_some_and(|old| rank.beats(old, order)) {
+                if self.batch.keeps_old_rows() && !matches!(self.states[key].row, Current::Absent) {
+                    self.put(index, key, rank, Current::Absent);
+                }
+                (self.states[key].rank, self.states[key].row) = (None, Current::Absent);
+            }
+        }
+        let step = Step { index, kind: StepKind::Delete, row: None, tie: None };
+        self.fold.steps.extend(self.batch.keeps_history.then_some(step));
     }
 
     /// Fails with the words for a dead letter.
@@ -224,7 +235,7 @@ impl Folding<'_> {
         let position = rank.position.filter(|_| self.batch.changes[index].order != Order::Exact);
         let is_absent = matches!(row, Current::Absent);
         let rank = self.accept(&self.batch.changes[index], rank, self.states[key].rank);
-        let former = self.put(key, rank, row);
+        let former = self.put(index, key, rank, row);
         if is_absent {
             match position {
                 Some(position) if !matches!(former, Current::Absent) => self.vacate(key, rank, former, position),
@@ -259,7 +270,10 @@ impl Folding<'_> {
     }
 
     /// Gives what the key had.
-    pub fn put(&mut self, key: usize, rank: Rank, row: Current) -> Current {
+    pub fn put(&mut self, index: usize, key: usize, rank: Rank, row: Current) -> Current {
+        if self.batch.keeps_old_rows() {
+            self.keep(index, key, rank, &row);
+        }
         let state = &mut self.states[key];
         (state.rank, state.is_changed) = (Some(rank), true);
         std::mem::replace(&mut state.row, row)
@@ -280,6 +294,10 @@ impl Folding<'_> {
             self.fold.effects.replaced.push(key);
             if let (Current::Made(index, row), Some(rank)) = (state.row, state.rank) {
                 self.fold.rows.push((index, row, rank));
+                self.fold.effects.written.push(key);
+            } else if let Some(marked) = state.marked {
+                self.fold.marked.push(*marked);
+                self.fold.effects.written.push(key);
             }
         }
         self.fold.rows.sort_unstable_by_key(|(index, ..)| *index);

@@ -4,7 +4,7 @@
 //! well do that twice, so a change that comes on the heels of another at its position is new all the same.
 
 use super::fold::Current;
-use super::{Change, ChangeBatch, DeletedRow, Fold, Known, Op, Row};
+use super::{Change, ChangeBatch, DeletedRow, Fold, Known, Marked, Op, Row, Step, StepKind};
 use crate::model::{Order, Rank};
 
 /// A connector sends one statement's rows within this many nanoseconds of each other, and takes longer to restart.
@@ -60,10 +60,20 @@ impl ChangeBatch {
                 (Op::Put(_) | Op::Delete | Op::Truncate, _) if is_truncated && rank.position.is_some() => Ok(false),
                 (Op::Truncate, _) => {
                     (floor, fold.effects.truncated) = (Some(rank), Some((rank, change.order)));
-                    states.iter_mut().for_each(|equals| equals.retain(|equal| !rank.beats(equal.rank, change.order)));
+                    for equals in &mut states {
+                        for equal in equals.extract_if(.., |equal| rank.beats(equal.rank, change.order)) {
+                            if let Current::Made(_, row) = equal.row {
+                                self.keep_removed(index, rank, Some(row), &mut fold);
+                            }
+                        }
+                    }
+                    let step = Step { index, kind: StepKind::Delete, row: None, tie: None };
+                    fold.steps.extend(self.keeps_history.then_some(step));
                     Ok(true)
                 }
-                (Op::Put(_) | Op::Delete, Some(key)) => self.apply_to_equals(index, key, rank, &mut states, &mut fold),
+                (Op::Put(_) | Op::Delete, Some(key)) => {
+                    self.apply_to_equals((index, key, rank), known, &mut states, &mut fold)
+                }
                 _ => continue,
             };
             match outcome {
@@ -81,12 +91,24 @@ impl ChangeBatch {
         fold
     }
 
+    /// An update's old row is a delete in the history, and is not marked.
+    fn keep_removed(&self, index: usize, rank: Rank, row: Option<Row>, fold: &mut Fold) {
+        let Some(row) = row else { return };
+        let is_marked = self.marks_deletes && matches!(self.changes[index].op, Op::Delete | Op::Truncate);
+        fold.marked.extend(is_marked.then(|| Marked { index, key: None, row: row.clone(), rank }));
+        fold.steps.extend(self.keeps_history.then_some(Step {
+            index,
+            kind: StepKind::Delete,
+            row: Some(row),
+            tie: None,
+        }));
+    }
+
     /// False if the change is a replay.
     fn apply_to_equals(
         &self,
-        index: usize,
-        key: usize,
-        rank: Rank,
+        (index, key, rank): (usize, usize, Rank),
+        known: &Known,
         states: &mut [Vec<Equal>],
         fold: &mut Fold,
     ) -> Result<bool, &str> {
@@ -118,10 +140,16 @@ impl ChangeBatch {
         let may_replace = old.is_some() || rank.is_snapshot;
         let found =
             may_replace.then(|| equals.iter().position(|it| !matches!(it.row, Current::Absent) && is_replaced(it)));
+        let mut removed = None;
         match found.flatten().map(|place| &mut equals[place]) {
             Some(equal) => {
-                if let Current::Stored(place) = std::mem::replace(&mut equal.row, Current::Absent) {
-                    effects.removed.entry(place.file).or_default().insert(place.row.into());
+                match std::mem::replace(&mut equal.row, Current::Absent) {
+                    Current::Stored(place) => {
+                        effects.removed.entry(place.file).or_default().insert(place.row.into());
+                        removed = known.rows.get(&place).cloned();
+                    }
+                    Current::Made(_, row) => removed = Some(row),
+                    Current::Absent => {}
                 }
                 if !(equal.rank.is_snapshot && rank.is_snapshot) {
                     effects.deleted.push((old.unwrap_or(key), equal.rank, DeletedRow::Unneeded));
@@ -140,6 +168,11 @@ impl ChangeBatch {
         let is_in_snapshot = rank.is_snapshot && !traits.ends_snapshot;
         effects.run =
             rank.position.map(|position| Run { position, emitted: traits.emitted, is_in_snapshot }).or(effects.run);
+        self.keep_removed(index, rank, removed, fold);
+        if let (Op::Put(Some(row)), true) = (&change.op, self.keeps_history) {
+            let kind = if rank.is_snapshot { StepKind::Snapshot } else { StepKind::Insert };
+            fold.steps.push(Step { index, kind, row: Some(Row::Typed(row.clone())), tie: None });
+        }
         Ok(true)
     }
 }

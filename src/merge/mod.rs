@@ -5,6 +5,7 @@ mod displaced;
 mod effects;
 mod exact;
 mod fold;
+mod kept;
 mod keyless;
 mod needs;
 mod order;
@@ -12,7 +13,7 @@ mod partial;
 mod row;
 
 pub use self::change::{Change, ChangeBatch, Dialect, Lookup, Made, Op, Traits};
-pub use self::effects::{DeletedRow, Effects, Fold};
+pub use self::effects::{DeletedRow, Effects, Fold, Marked, Step, StepKind};
 pub use self::keyless::Run;
 pub use self::needs::{Known, Wanted};
-pub use self::row::{Row, TypedRow, gather};
+pub use self::row::{Row, TypedRow, gather, gather_in_any_order};

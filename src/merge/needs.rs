@@ -70,10 +70,25 @@ impl ChangeBatch {
         markers.flatten().collect()
     }
 
+    /// In a table with no key: the rows that deletes may remove, if their values are kept.
+    pub fn wanted_equals(&self, known: &Known) -> Wanted {
+        let mut deletes = HashMap::<usize, usize>::default();
+        let removing = self
+            .changes
+            .iter()
+            .filter(|it| self.keeps_old_rows() && (matches!(it.op, Op::Delete) || it.rank.is_snapshot));
+        removing.filter_map(|change| change.key).for_each(|key| *deletes.entry(key).or_default() += 1);
+        let first =
+            |(key, count): (usize, usize)| known.key_states[key].equals.iter().filter_map(|it| it.1).take(count);
+        Wanted { rows: deletes.into_iter().flat_map(first).collect(), is_whole: true, ..Wanted::default() }
+    }
+
     pub fn wanted_rows(&self, known: &Known, key_changes: &HashSet<i64>, dialect: &dyn Dialect) -> Wanted {
         let rows = key_changes.iter().filter_map(|position| known.vacated.get(position).copied()).collect();
         // `created` has the rows that this flush's creates may displace.
         let (mut wanted, mut created) = (Wanted { rows, ..Wanted::default() }, HashMap::default());
+        let floors =
+            Vec::from_iter(self.changes.iter().filter(|it| self.keeps_old_rows() && matches!(it.op, Op::Truncate)));
         for (index, change, key, state) in self.keyed(known) {
             let arrays = dialect.null_arrays(index);
             let is_vacating = matches!(change.op, Op::Delete)
@@ -82,7 +97,9 @@ impl ChangeBatch {
                 !arrays.is_empty() || change.op.builds_on_row() || is_vacating || self.hands_on_row(index);
             wanted.columns.extend(arrays.into_iter().chain(change.op.missing().iter().cloned()));
             wanted.has_documents |= matches!(change.op, Op::Patch) || change.traits.has_shard_key;
-            is_wanted |= change.traits.has_shard_key;
+            let is_kept = self.keeps_old_rows() && self.needs_old_row(change, state, &floors, known);
+            is_wanted |= change.traits.has_shard_key || is_kept;
+            wanted.is_whole |= is_kept;
             if let Some(row) = state.rank.filter(|_| state.row.is_some()) {
                 let mut markers = displaced::newcomer(change, row).into_iter().flat_map(displaced::marker_positions);
                 let displaced = markers.find_map(|position| known.vacated.get(&position));

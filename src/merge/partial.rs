@@ -70,7 +70,7 @@ impl Folding<'_> {
             }
         };
         owed.iter().for_each(|column| self.set_origin(key, row, column, self.fold.effects.timeline.confined(rank)));
-        self.put(key, row, mended.map_or(Current::Absent, |mended| Current::Made(index, mended)));
+        self.put(index, key, row, mended.map_or(Current::Absent, |mended| Current::Made(index, mended)));
         Ok(true)
     }
 

@@ -8,6 +8,7 @@ use arrow_array::{Array, ArrayRef, RecordBatch, RecordBatchOptions, UInt32Array}
 use arrow_select::interleave::interleave;
 use arrow_select::take::take;
 use bytes::Bytes;
+use indexmap::IndexMap;
 
 use crate::schema::RESCUED;
 
@@ -75,10 +76,17 @@ pub fn gather(rows: &[&TypedRow]) -> Result<Vec<RecordBatch>> {
     rows.chunk_by(|a, b| Arc::ptr_eq(&a.batch, &b.batch)).map(|rows| gather_from_one(&rows[0].batch, rows)).collect()
 }
 
-/// For rows of one batch, in its order.
+/// The rows by their batches, each with what came with it.
+pub fn gather_in_any_order<'r, T>(rows: impl Iterator<Item = (&'r TypedRow, T)>) -> Result<Vec<(RecordBatch, Vec<T>)>> {
+    let mut batches = IndexMap::<_, (Vec<_>, Vec<_>), foldhash::fast::RandomState>::default();
+    rows.for_each(|(row, item)| batches.entry(Arc::as_ptr(&row.batch)).or_default().extend([(row, item)]));
+    batches.into_values().map(|(rows, items)| Ok((gather_from_one(&rows[0].batch, &rows)?, items))).collect()
+}
+
+/// For rows of one batch.
 fn gather_from_one(batch: &RecordBatch, rows: &[&TypedRow]) -> Result<RecordBatch> {
     let borrows = rows.iter().any(|row| row.borrowed.is_some());
-    if rows.len() == batch.num_rows() && !borrows {
+    if !borrows && rows.iter().map(|row| row.index as usize).eq(0..batch.num_rows()) {
         return Ok(batch.clone());
     }
     let indices = UInt32Array::from_iter_values(rows.iter().map(|row| row.index));

@@ -19,7 +19,9 @@ pub enum AppId {
     Epoch(u32, EpochField),
     /// The version of the latest note about the dead letters, which are at this place or in their usual one.
     DeadLetters(Option<Arc<str>>),
-    /// In a dead-letter table: the version of the last note applied, by the main table's id.
+    /// The version of the latest note about the history at this place.
+    History(Arc<str>),
+    /// In a table of dead letters or of history: the version of the last note applied, by the main table's id.
     Published(Arc<str>),
     /// Another program's, or one that is shared with kafka-delta-ingest. Its version is the number itself.
     Plain(Arc<str>),
@@ -118,6 +120,7 @@ fields!(TableField {
     RunEmitted = "run/emitted",
     RunSnapshot = "run/snapshot",
     FirstCopy = "firstCopy",
+    Sequence = "sequence",
 });
 
 impl From<TableField> for AppId {
@@ -144,6 +147,7 @@ impl AppId {
         Some(match rest.split_once('/') {
             _ if rest == "deadLetters" => Self::DeadLetters(None),
             _ if let Some(place) = rest.strip_prefix("deadLetters@") => Self::DeadLetters(Some(place.into())),
+            _ if let Some(place) = rest.strip_prefix("history@") => Self::History(place.into()),
             Some(("published", table)) => Self::Published(table.into()),
             Some(("epoch", rest)) => {
                 let (number, field) = rest.split_once('/')?;
@@ -206,6 +210,7 @@ impl fmt::Display for AppId {
             Self::Epoch(number, field) => write!(f, "alluvium.epoch/{number}/{}", field.name()),
             Self::DeadLetters(None) => f.write_str("alluvium.deadLetters"),
             Self::DeadLetters(Some(place)) => write!(f, "alluvium.deadLetters@{place}"),
+            Self::History(place) => write!(f, "alluvium.history@{place}"),
             Self::Published(table) => write!(f, "alluvium.published/{table}"),
             Self::Plain(name) => f.write_str(name),
         }

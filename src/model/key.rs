@@ -37,6 +37,9 @@ pub struct Keying {
     /// It has had a change that was not of a snapshot.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub streamed: bool,
+    /// Its column `_deleted` is Alluvium's.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub marks_deletes: bool,
     /// Its documents' ids are spelled as integers if they are whole numbers of any type.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub whole_ids: bool,
@@ -200,6 +203,8 @@ pub struct KeyState {
     pub row: Option<RowAddress>,
     /// Further rows, which only another engine can have written.
     pub doubles: Vec<RowAddress>,
+    /// Rows that hold its last values, and are marked as deleted.
+    pub marked: Vec<RowAddress>,
     /// Its changes that went to the dead letters.
     pub held: Vec<Rank>,
     /// In a table with no key: each of its equal rows, and the positions that have added or removed one.

@@ -9,6 +9,9 @@ pub const SNAPSHOT: &str = "_snapshot";
 pub const ARRIVAL: &str = "_arrival";
 pub const RANK_COLUMNS: [&str; 4] = [POSITION, OVERLAP, SNAPSHOT, ARRIVAL];
 
+/// True in the last values of a deleted row, in a table that keeps those.
+pub const DELETED: &str = "_deleted";
+
 /// A queue's clock counts milliseconds. This many microseconds at the start of each are for its messages, and
 /// the rest for writers' clocks, so an arrival tells whose clock gave it.
 const QUEUE_MICROS: i64 = 16;

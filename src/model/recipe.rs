@@ -41,6 +41,15 @@ impl Recipe {
     }
 }
 
+/// The fields that a table holds only the hashes of.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hashed {
+    /// Their folded paths.
+    pub fields: Vec<String>,
+    /// Of the key.
+    pub fingerprint: String,
+}
+
 /// Text as one word of a shell command.
 pub fn shell_word(text: &str) -> String {
     let is_plain = !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || "/:._-+=@,".contains(c));

@@ -19,7 +19,7 @@ pub struct Config {
 impl Config {
     /// Gives some of many tables options of their own. The first pattern that matches holds.
     pub fn add_tables(&mut self, tables: Vec<(String, TableOptions)>) {
-        let drops = tables.iter().map(|(pattern, own)| (Pattern::new(pattern), own.decode.drop.clone()));
+        let drops = tables.iter().map(|(pattern, own)| (Pattern::new(pattern), own.decode.hidden()));
         Arc::make_mut(&mut self.table.decode).table_drops = drops.collect();
         for (pattern, mut own) in tables {
             Arc::make_mut(&mut own.decode).table_drops.clone_from(&self.table.decode.table_drops);

@@ -34,11 +34,15 @@ use crate::lookup::{Documents, Registry};
 use crate::meter::Meter;
 use crate::model::{DeadLetter, MessageId, Progress};
 use crate::schema::Target;
-use crate::sink::{Flush, Landing, Outcome, Redo, Share, Tables, Tally, Upkeep};
+use crate::sink::{Catalog, Flush, Glue, Landing, Outcome, Redo, Share, Tables, Tally, Upkeep};
 use crate::source::Source;
 
 /// How long a key change's create waits for its delete, which may be in another partition.
 const LINGER: Duration = Duration::from_secs(2);
+
+const CATALOG_ATTEMPTS: usize = 4;
+/// How long an invocation waits for the catalog.
+const CATALOG_WAIT: Duration = Duration::from_secs(2);
 
 /// How many flushes with no message a preview reads past.
 const EMPTY_FLUSHES: usize = 100;
@@ -53,11 +57,12 @@ pub enum Intent {
     Discard,
 }
 
-/// Who decoding may ask.
+/// The services that a pipeline uses besides its source and its store.
 #[derive(Default)]
 pub struct Lookups {
     pub documents: Option<Arc<dyn Documents>>,
     pub registry: Option<Arc<Registry>>,
+    pub glue: Option<Glue>,
 }
 
 pub struct Pipeline {
@@ -66,6 +71,7 @@ pub struct Pipeline {
     gatherer: Gatherer,
     tables: Tables,
     upkeep: Upkeep,
+    catalog: Option<Catalog>,
     stop: CancellationToken,
     documents: Option<Arc<dyn Documents>>,
     meter: Arc<Meter>,
@@ -73,6 +79,8 @@ pub struct Pipeline {
     owed: HashSet<MessageId>,
     /// The bad record that ends the run once the flush before it has landed.
     halted: Option<DeadLetter>,
+    /// It is frozen between its runs.
+    pub is_function: bool,
     /// What was wrong with the first dead letter.
     pub first_error: Option<String>,
 }
@@ -105,7 +113,22 @@ impl Pipeline {
         };
         let (upkeep, documents) = (Upkeep::new(meter.clone()), lookups.documents);
         let (owed, halted, first_error) = Default::default();
-        Ok(Self { config, tools, gatherer, tables, upkeep, stop, documents, meter, owed, halted, first_error })
+        let catalog = lookups.glue.map(|glue| Catalog::new(glue, &tables));
+        Ok(Self {
+            config,
+            tools,
+            gatherer,
+            tables,
+            upkeep,
+            catalog,
+            stop,
+            documents,
+            meter,
+            owed,
+            halted,
+            is_function: false,
+            first_error,
+        })
     }
 
     /// Drops the source for another, which starts with the `owed` messages. Keeps what is known of the tables.
@@ -132,10 +155,15 @@ impl Pipeline {
         self.tables.check().await?;
         let root = self.tables.root();
         let state = root.version().map_or("will be created".to_owned(), |version| format!("is at version {version}"));
+        let catalog = match &self.catalog {
+            Some(catalog) => Some(catalog.check().await?),
+            None => None,
+        };
         let lookup = self.documents.as_ref().map(|_| "lookup: MongoDB answers".to_owned());
         Ok([format!("source: {source}"), format!("table: {} {state}, and can be written", root.name())]
             .into_iter()
             .chain(lookup)
+            .chain(catalog)
             .collect())
     }
 
@@ -185,7 +213,22 @@ impl Pipeline {
             self.tables.finish_checkpoints().await;
         }
         self.upkeep.abandon();
-        outcome
+        if intent == Intent::Land { outcome.and(self.register().await) } else { outcome }
+    }
+
+    /// A function's messages must not come again for the catalog's sake, so there a failure is only a warning.
+    async fn register(&mut self) -> Result<()> {
+        let Some(catalog) = &mut self.catalog else { return Ok(()) };
+        self.tables.refresh_rewritten().await?;
+        if !self.is_function {
+            return catalog.finish(&self.tables, CATALOG_ATTEMPTS).await;
+        }
+        match tokio::time::timeout(CATALOG_WAIT, catalog.finish(&self.tables, 1)).await {
+            Ok(Err(error)) => tracing::warn!("{error:#}"),
+            Err(_) => tracing::warn!("not all tables are in Glue yet, and the next invocation goes on with that"),
+            Ok(Ok(())) => {}
+        }
+        Ok(())
     }
 
     /// As [`Self::run`], for a process that has been frozen while others may have written.
@@ -209,11 +252,13 @@ impl Pipeline {
             () = stop => Err(anyhow!("the deadline came before upkeep was done; raise the function's time-out")),
         };
         self.upkeep.abandon();
-        outcome
+        outcome?;
+        self.register().await
     }
 
     fn attend_to_upkeep(&mut self, intent: Intent) {
         if self.config.flush.cadence == Cadence::Continuous && intent == Intent::Land {
+            self.catalog.iter_mut().for_each(|catalog| catalog.attend(&self.tables));
             let next = self.upkeep.attend(&self.tables);
             self.gatherer.intake.wake_at =
                 next.and_then(|next| Instant::now().checked_add(next.since(self.tools.world.now())));

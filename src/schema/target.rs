@@ -5,7 +5,7 @@ use anyhow::{Result, bail, ensure};
 use super::declared::{Rename, declare};
 use super::evolve::{evolve, reconcile};
 use super::infer::{Inference, MAX_COLUMNS, Powers};
-use crate::model::{Column, DateOrder, Notes, Partition, RANK_COLUMNS, Type, fold_name};
+use crate::model::{Column, DELETED, DateOrder, Notes, Partition, RANK_COLUMNS, Type, fold_name};
 
 pub const RESCUED: &str = "_rescued_data";
 pub const SOURCE: &str = "_source";
@@ -44,6 +44,7 @@ pub struct SchemaSettings {
     pub is_raw: bool,
     pub has_source: bool,
     pub is_keyed: bool,
+    pub marks_deletes: bool,
 }
 
 #[derive(Clone)]
@@ -232,7 +233,12 @@ impl Target {
 /// The names that no field may take.
 fn reserved(settings: &SchemaSettings) -> Vec<&'static str> {
     let ranks = RANK_COLUMNS.into_iter().filter(|_| settings.is_keyed);
-    [RESCUED].into_iter().chain(settings.has_source.then_some(SOURCE)).chain(ranks).collect()
+    [RESCUED]
+        .into_iter()
+        .chain(settings.has_source.then_some(SOURCE))
+        .chain(ranks)
+        .chain(settings.marks_deletes.then_some(DELETED))
+        .collect()
 }
 
 fn powers(stored: &[Column], settings: &SchemaSettings) -> Powers {

@@ -1,12 +1,15 @@
 //! Commits one table's share of a flush, and deals with the writers that got in between.
 
-use anyhow::Result;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
 
 use super::flush::Tally;
-use super::index::KeyIndex;
+use super::index::{Downstream, KeyIndex};
 use super::positions::PositionCheck;
 use super::stage::{Allowances, Merged, Staged};
 use super::writer::{Role, Shared, TableWriter};
+use crate::delta::read::conformed;
 use crate::delta::{CommitOutcome, FileWriter, Files, IdsToCheck, Proposal, Split, Stale};
 use crate::format::{Folded, OnBadRecord};
 use crate::model::{Head, KeyState, MessageId, Positions, Progress};
@@ -54,9 +57,14 @@ impl TableWriter {
             let mut consumed_letters = progress.letters.clone();
             consumed_letters.retain(|id| self.role != Role::Routed || !shared.split_letters.contains(id));
             consumed_letters.sort_unstable();
+            if let Some(definition) = self.with_settings(&staged.definition).with_context(|| self.refusal())? {
+                staged.definition = Arc::new(definition);
+            }
             let is_noted = self.table.layout().is_some_and(|table| {
                 let new = &staged.definition;
-                table.keying.hints != new.keying.hints || (new.awaits_rewrite() && table.columns != new.columns)
+                table.has_change_feed() != new.has_change_feed()
+                    || table.keying.hints != new.keying.hints
+                    || (new.awaits_rewrite() && table.columns != new.columns)
             });
             let is_described =
                 staged.definition.keying.relation.is_some() && self.table.definition() != Some(&staged.definition);
@@ -75,9 +83,10 @@ impl TableWriter {
             if is_accepted && self.must_remember() {
                 staged.definition = self.with_recipe(&staged.definition)?;
             }
+            let downstream = self.downstream(&mut staged, shared).await?;
             let mut proposal = self.propose(&mut staged, progress, &consumed_letters, shared).await?;
             proposal.stamp(tables.clone());
-            let stale = match self.commit(proposal, &mut staged, shared).await? {
+            let stale = match self.commit(proposal, &mut staged, downstream).await? {
                 CommitOutcome::Stale(stale) => stale,
                 CommitOutcome::Committed(_) => {
                     self.note_if_remembered();
@@ -88,6 +97,7 @@ impl TableWriter {
                     if is_redrive || !staged.tally.letters.is_empty() {
                         shared.letters.lock().await.publish(&self.table).await?;
                     }
+                    self.publish_history().await?;
                     return Ok(Ok(Landed { tally: self.committed(staged, shared).await?, consumed_letters }));
                 }
             };
@@ -113,6 +123,36 @@ impl TableWriter {
                 return Ok(Err(Stale::Layout));
             }
         }
+    }
+
+    /// Adds the marked rows to the new ones, and writes the history of the changes.
+    async fn downstream(&mut self, staged: &mut Staged, shared: &Shared<'_>) -> Result<Downstream> {
+        let (definition, limits) = (&staged.definition, shared.limits);
+        let fills_marks =
+            definition.keying.marks_deletes && self.table.layout().is_some_and(|table| !table.keying.marks_deletes);
+        let marks_deletes = self.options.decode.marks_deletes;
+        let mut downstream =
+            Downstream { recorder: None, sweep: None, marks_deletes, fills_marks, written: Vec::new(), limits };
+        let Some(Merged { events, folded, .. }) =
+            staged.merged.as_deref_mut().filter(|it| !it.folded.keying.key.is_empty())
+        else {
+            return Ok(downstream);
+        };
+        for rows in std::mem::take(&mut folded.marked) {
+            folded.rows.push(conformed(rows, &definition.columns, self.table.world())?);
+        }
+        let mut replaces = &folded.replaces[..];
+        for rows in folded.rows.iter().filter(|_| definition.has_change_feed()) {
+            downstream.written.push((rows.clone(), replaces.split_off(..rows.num_rows()).unwrap_or_default().to_vec()));
+        }
+        (downstream.recorder, downstream.sweep) =
+            (self.recorder(events, definition, shared.budgets, limits).await?, folded.steps.sweep);
+        for (rows, changes) in std::mem::take(&mut folded.steps.rows) {
+            if let Some(recorder) = &mut downstream.recorder {
+                recorder.push(rows, &changes).await?;
+            }
+        }
+        Ok(downstream)
     }
 
     /// The commit with its messages and its dead letters, all uploaded. So are its new rows, unless they have keys.
@@ -154,9 +194,10 @@ impl TableWriter {
         &mut self,
         mut base: Proposal,
         Staged { files, merged, .. }: &mut Staged,
-        shared: &Shared<'_>,
+        mut downstream: Downstream,
     ) -> Result<CommitOutcome> {
-        let Some(Merged { folded: Folded { effects, keying, .. }, keys, known, read, .. }) = merged.as_deref_mut()
+        let Some(Merged { folded: Folded { effects, keying, steps, .. }, keys, known, read, .. }) =
+            merged.as_deref_mut()
         else {
             return self.table.commit(&base).await;
         };
@@ -166,15 +207,20 @@ impl TableWriter {
             }
             return self.table.commit(&base).await;
         }
+        // What is written for those downstream rests on the very rows that were there.
+        let may_rebase = !(keying.marks_deletes || downstream.recorder.is_some() || base.definition.has_change_feed());
         loop {
             let mut proposal = base.clone();
-            let (keyed, parquet_bytes) = ((&keys[..], &known.key_states[..]), shared.limits.parquet_bytes);
-            let masks = self.keys.apply(&self.table, &mut proposal, effects, keyed, parquet_bytes);
+            let masks =
+                self.keys.apply(&self.table, &mut proposal, effects, (keys, &known.key_states), &mut downstream);
             let (files, ()) = futures::try_join!(upload(files.take()), masks)?;
             base.adds.extend_from_slice(&files.0);
             proposal.add_files(files);
+            if let Some(recorder) = downstream.recorder.take() {
+                recorder.decide(&mut proposal, steps.count).await?;
+            }
             match self.table.commit(&proposal).await? {
-                CommitOutcome::Stale(Stale::Files) if base.rebase(&self.table) => {}
+                CommitOutcome::Stale(Stale::Files) if may_rebase && base.rebase(&self.table) => {}
                 outcome => return Ok(outcome),
             }
             // The new rows are still right unless the other writer changed one of their keys.
@@ -190,7 +236,7 @@ impl TableWriter {
                 && self.keys.floors(&self.table) == known.floors
                 && theirs.has_epochs_of(&known.timeline)
                 && ours.has_epochs_of(&known.timeline);
-            if !is_unchanged || effects.truncated.is_some() || !effects.removed.is_empty() || keying.is_keyless() {
+            if !is_unchanged || effects.truncated.is_some() || !effects.purged.is_empty() || keying.is_keyless() {
                 return Ok(CommitOutcome::Stale(Stale::Files));
             }
             ours.head = ours.head.into_iter().chain(theirs.head).reduce(Head::reaching);

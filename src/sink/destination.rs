@@ -15,6 +15,7 @@ impl TableWriter {
     /// The table as it is with this definition. Fails if that and the options cannot go together.
     pub fn destination(&self, basis: Option<&Arc<Definition>>) -> Result<Destination> {
         let (config, layout) = (&self.options, basis.filter(|basis| !basis.is_blank() && self.role != Role::Root));
+        basis.map(|table| self.hashed(table)).transpose().with_context(|| self.refusal())?;
         let is_ours = layout.is_none_or(|definition| definition.is_ours());
         let partitions = match layout {
             Some(definition) => self.check_key(definition).and_then(|()| self.partitions(definition)),

@@ -28,7 +28,7 @@ impl TableWriter {
             let left = self.keys.surviving(rows, &folded.effects, &known.key_states).await?;
             self.next_scan = known.now.after(BETWEEN_LOOKS);
             if purges {
-                left.into_iter().for_each(|(file, rows)| *folded.effects.removed.entry(file).or_default() |= rows);
+                left.into_iter().for_each(|(file, rows)| *folded.effects.purged.entry(file).or_default() |= rows);
             } else if !left.is_empty() {
                 folded.keying.hints.push(hint);
             }

@@ -126,6 +126,7 @@ impl Tables {
             documents: landing.documents,
             has_messages: messages > 0,
             meter: landing.meter,
+            budgets,
             letters,
             limits: budgets.writer_limits(landing.parquet_bytes, shares.len().min(PARALLEL_TABLES)),
             split_letters: all_events

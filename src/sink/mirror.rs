@@ -89,16 +89,15 @@ impl TableWriter {
             let has = source.map_or("has rows from elsewhere".to_owned(), |source| format!("mirrors {source}"));
             bail!("it {has}, and a copy of {name} would replace them; choose another path, or pass --reconfigure");
         }
-        let is_named =
-            |name: &str| options.drop.touches(name) || options.rules.writes(name) || options.rules.names(name);
+        let is_named = |name: &str| options.hides(name) || options.rules.writes(name) || options.rules.names(name);
         for field in &relation.fields {
-            let is_lost = |old: &&String| match options.drop.touches(old) {
-                true => !options.drop.touches(&field.name) && !options.rules.writes(&field.name),
+            let is_lost = |old: &&String| match options.hides(old) {
+                true => !options.hides(&field.name) && !options.rules.writes(&field.name),
                 false => is_named(old) && !is_named(&field.name),
             };
             if let Some(old) = field.former_names.iter().find(is_lost).filter(|_| !self.options.reconfigures) {
                 bail!(
-                    "{name} has renamed {old:?} to {:?}, and --drop, --transform or --where has only the old name; \
+                    "{name} has renamed {old:?} to {:?}, and --drop, --hash, --transform or --where has only the old name; \
                      give them the new one too, as in --drop {}",
                     field.name,
                     shell_word(&field.name)
@@ -119,7 +118,8 @@ impl TableWriter {
         let migrate = move |table: &Definition| {
             check_not_past(table, &relation)?;
             let options = &destination.options;
-            let is_left_out = |name: &str| options.drop.removes(name) || options.rules.writes(name);
+            let is_left_out =
+                |name: &str| options.drop.removes(name) || options.hash.touches(name) || options.rules.writes(name);
             Migration::new((&table.columns, &table.partitions, &table.keying), (&relation, &key), is_left_out)
         };
         let (migration, world) = (migrate(&layout)?, self.table.world().clone());

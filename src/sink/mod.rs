@@ -4,10 +4,13 @@
 //! writes nothing, and then commits it. [`Tables`] does that for all of a pipeline's tables, in the order that is safe.
 
 mod budgets;
+mod catalog;
 mod commit;
 mod destination;
 mod flush;
+mod hashes;
 mod hints;
+mod history;
 mod index;
 mod land;
 mod letters;
@@ -25,7 +28,9 @@ mod warnings;
 mod writer;
 
 pub use self::budgets::Budgets;
+pub use self::catalog::{Catalog, Glue, table_name};
 pub use self::flush::{Appended, Flush, Routed, Sample, Share, Tally};
+pub use self::history::History;
 pub use self::index::{DeletionVectors, KeySettings};
 pub use self::land::{Landing, Outcome, Redo};
 pub use self::letters::{DeadLetters, Letters, StoredLetter};

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::index::KeySettings;
+use super::route::Address;
 use crate::delta::{Chore, Table};
 use crate::format;
 use crate::model::{OnDataLoss, Partition, Recipe};
@@ -18,6 +19,10 @@ pub struct TableOptions {
     pub schema_changes: Option<SchemaChanges>,
     pub partition_by: Vec<Partition>,
     pub keys: KeySettings,
+    /// `None` leaves it to the table.
+    pub change_feed: Option<bool>,
+    /// With many tables and no placeholders here, each has its own folder under it.
+    pub history: Option<Address>,
     pub upkeep: Schedule,
     /// The share of a flush that may be dead letters or rescued, from 0 to 1.
     pub max_bad_share: Option<f64>,

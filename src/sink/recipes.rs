@@ -13,7 +13,7 @@ use crate::format::{DropList, Survey};
 use crate::model::{Column, Recipe, shell_word};
 
 /// Another engine's table keeps its metadata unless a pipeline has one of these.
-const NAMING_FIELDS: [&str; 3] = ["drop", "transform", "where"];
+const NAMING_FIELDS: [&str; 6] = ["drop", "hash", "transform", "where", "history", "deletes"];
 
 /// The values of `--drop` in `wanted` that `own` does not cover.
 fn undropped<'r>(wanted: &'r [String], own: &[String]) -> impl Iterator<Item = &'r String> + use<'r> {
@@ -24,11 +24,23 @@ fn undropped<'r>(wanted: &'r [String], own: &[String]) -> impl Iterator<Item = &
     })
 }
 
-/// The options of `known` without which a run would store what it kept out.
+/// The options of `known` without which a run would store what it kept out, or lose what it kept.
 fn lacking(known: &Recipe, own: &Recipe) -> Vec<String> {
     let drops = undropped(known.values("drop"), own.values("drop")).map(|path| format!("--drop {}", shell_word(path)));
     let transforms = known.values("transform").iter().filter(|known| !own.sets(&Recipe::column_of(known)));
-    drops.chain(transforms.map(|transform| format!("--transform {}", shell_word(transform)))).collect()
+    let hashes = undropped(known.values("hash"), &[own.values("hash"), own.values("drop")].concat());
+    let history = known.values("history").iter().filter(|_| own.values("history").is_empty());
+    let marks = known.values("deletes").iter().filter(|it| *it == "mark" && own.values("deletes").is_empty());
+    let others = [
+        ("transform", Vec::from_iter(transforms)),
+        ("hash", hashes.collect()),
+        ("history", history.collect()),
+        ("deletes", marks.collect()),
+    ];
+    let others = others
+        .iter()
+        .flat_map(|(option, values)| values.iter().map(move |it| format!("--{option} {}", shell_word(it))));
+    drops.chain(others).collect()
 }
 
 /// The fields that other pipelines drop, and that this one would store.
@@ -79,7 +91,7 @@ impl TableWriter {
         }
         ensure!(
             missing.is_empty(),
-            "{}: it was written with {}, and this run would store what that kept out; add what is missing, or pass \
+            "{}: it was written with {}, and this run would store what that kept out, or lose what it kept; add what is missing, or pass \
              --reconfigure once to go on without",
             self.refusal(),
             missing.join(" ")
@@ -90,7 +102,7 @@ impl TableWriter {
     /// Fails if a field that is dropped or masked under one of its names would be stored under another.
     pub(super) fn check_aliases(&self, columns: &[Column]) -> Result<()> {
         let options = &self.options.decode;
-        if options.drop.is_empty() && options.rules.transforms.is_empty() {
+        if options.hidden().is_empty() && options.rules.transforms.is_empty() {
             return Ok(());
         }
         let beside =
@@ -102,7 +114,7 @@ impl TableWriter {
             let is_wanted = |alias| column.notes.wanted_name.as_ref() == Some(alias);
             pairs.extend(column.notes.aliases().map(|alias| (path.clone(), alias, is_wanted(alias))));
         }
-        let (dropped, recipe) = (options.drop.spelled(), &self.options.recipe);
+        let (dropped, recipe) = (options.hidden().spelled(), &self.options.recipe);
         for (path, alias, is_renamed) in pairs {
             let names = [beside(&path, alias), path].map(|path| DropList::new(&[path]).spelled().concat());
             for [one, other] in [[&names[0], &names[1]], [&names[1], &names[0]]] {
@@ -115,7 +127,7 @@ impl TableWriter {
                 needed.extend((is_renamed && recipe.sets(one)).then(|| other.clone()));
                 if let Some(path) = undropped(&needed, &dropped).next() {
                     bail!(
-                        "{}: {one:?} and {other:?} are names of one column, and --drop or --transform has only the first; \
+                        "{}: {one:?} and {other:?} are names of one column, and --drop, --hash or --transform has only the first; \
                      add --drop {}, or a transform that sets it",
                         self.refusal(),
                         shell_word(path)

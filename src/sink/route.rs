@@ -69,6 +69,13 @@ impl Address {
         Ok((root, letters))
     }
 
+    /// As it is written in any folder.
+    pub fn absolute(&self) -> String {
+        let Location::Folder(folder) = &self.location else { return self.to_string() };
+        Self { location: Location::Folder(std::path::absolute(folder).unwrap_or(folder.clone())), ..self.clone() }
+            .to_string()
+    }
+
     /// The folders of the tables that the placeholders could have named.
     pub async fn discover(&self, place: &Store) -> Result<Vec<String>> {
         let Some(Template(parts)) = &self.template else { return Ok(Vec::new()) };
@@ -106,6 +113,19 @@ impl Template {
     pub fn needs_topics(&self) -> bool {
         self.0.contains(&Part::Topic)
     }
+    /// What the placeholders stand for in a folder that they have named.
+    pub fn values(&self, folder: &str) -> Option<Vec<String>> {
+        let part =
+            |part: &Part| if let Part::Text(text) = part { regex_lite::escape(text) } else { "([^/]+?)".to_owned() };
+        let pattern = regex_lite::Regex::new(&format!("^{}$", self.0.iter().map(part).collect::<String>())).ok()?;
+        Some(pattern.captures(folder)?.iter().skip(1).flatten().map(|value| value.as_str().to_owned()).collect())
+    }
+
+    /// Whether two tables that differ in these placeholders also differ in the other's.
+    pub fn is_within(&self, other: &Self) -> bool {
+        self.0.iter().all(|part| matches!(part, Part::Text(_)) || other.0.contains(part))
+    }
+
     /// The table's folder under the prefix, or why there is none.
     pub fn fill(&self, route: &Route) -> Result<String, String> {
         let mut path = String::new();

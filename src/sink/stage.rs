@@ -186,6 +186,8 @@ impl TableWriter {
         };
         if decoder.keying().is_keyless() {
             (known.key_states, known.run) = (self.keys.equals(&batch.keys).await?, KeyIndex::run(&self.table));
+            let wanted = batch.wanted_equals(&known);
+            known.rows = self.keys.fetch(&self.table, &wanted.rows, decoder.stored_columns(&wanted), allowance).await?;
         } else if !key.is_empty() {
             known.key_states = self.keys.key_states(&batch.keys).await?;
             let (key_changes, mut positions) = (batch.key_change_positions(dialect), batch.displaced_positions(&known));
@@ -201,6 +203,8 @@ impl TableWriter {
     fn definition_after(&self, folded: &Folded) -> Result<Arc<Definition>> {
         let (basis, world) = (self.table.definition(), &self.table.store().world);
         let is_noted = self.table.layout().is_some_and(|table| !folded.columns.starts_with(&table.columns));
+        let is_newly_marked =
+            self.table.layout().is_some_and(|table| table.keying.marks_deletes != folded.keying.marks_deletes);
         // A database's table is there even while it has no rows.
         let is_described = folded.keying.relation.is_some()
             && folded.columns.len() > RANK_COLUMNS.len()
@@ -209,7 +213,13 @@ impl TableWriter {
             && folded.partitions.iter().all(|it| Column::find(&folded.columns, &it.column).is_some());
         let definition = match self.role {
             Role::Root => return Definition::or_blank(basis, &[], world),
-            _ if folded.rows.is_empty() && !is_noted && !is_described => {
+            _ if folded.rows.is_empty()
+                && folded.marked.is_empty()
+                && folded.steps.rows.is_empty()
+                && !is_newly_marked
+                && !is_noted
+                && !is_described =>
+            {
                 Definition::or_blank(basis, &folded.columns, world)?
             }
             _ => Definition::grown(basis, &folded.columns, &folded.partitions, world)?,

@@ -96,6 +96,10 @@ impl Tables {
         &self.budgets
     }
 
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
     /// How events find their folders, if the path feeds many tables.
     pub fn template(&self) -> Option<&Template> {
         self.address.template.as_ref()
@@ -170,6 +174,9 @@ impl Tables {
             own.iter().for_each(|own| writer.adopt(own));
             writer.align(check, &this.root.seen).await?;
             this.letters.lock().await.publish(&writer.table).await?;
+            if this.letters.lock().await.publishes {
+                writer.publish_history().await?;
+            }
             writer.announce_upkeep();
             anyhow::Ok((folder.to_owned(), writer))
         };
@@ -189,6 +196,14 @@ impl Tables {
         self.publish().await
     }
 
+    /// Takes in the rewrites that have been done beside the commits.
+    pub async fn refresh_rewritten(&mut self) -> Result<()> {
+        for writer in self.writers().filter(|writer| writer.table.definition().is_some_and(|it| it.awaits_rewrite())) {
+            writer.table.refresh().await?;
+        }
+        Ok(())
+    }
+
     pub async fn refresh_root(&mut self) -> Result<()> {
         self.root.table.refresh().await
     }
@@ -201,6 +216,9 @@ impl Tables {
             letters.check_whole(&root.table).await?;
         }
         probe(root.table.store()).await?;
+        if let Some(history) = &root.options.history {
+            probe(&root.table.store().open(&history.location).await?).await?;
+        }
         if letters.is_elsewhere() {
             probe(letters.store()).await?;
         }
@@ -238,13 +256,19 @@ impl Tables {
     pub async fn finish_checkpoints(&mut self) {
         for writer in self.writers() {
             writer.table.finish_checkpoint().await;
+            if let Some(history) = &mut writer.history {
+                history.table.finish_checkpoint().await;
+            }
         }
     }
 
     /// Publishes the dead letters that any writer has decided and left.
     pub async fn publish(&mut self) -> Result<()> {
-        for writer in self.routed.values().chain([&self.root]) {
+        for writer in self.routed.values_mut().chain([&mut self.root]) {
             self.letters.get_mut().publish(&writer.table).await?;
+            if self.letters.get_mut().publishes {
+                writer.publish_history().await?;
+            }
         }
         Ok(())
     }

@@ -11,6 +11,7 @@ use anyhow::Result;
 use tokio::task::JoinSet;
 
 use super::budgets::Budgets;
+use super::history::History;
 use super::letters::DeadLetters;
 use super::retype;
 use super::tables::Tables;
@@ -34,6 +35,7 @@ struct Job {
     /// The dead letters, if this table's upkeep covers them, and how long they are kept.
     letters: Option<(Store, Option<Duration>)>,
     publisher: DeadLetters,
+    has_history: bool,
 }
 
 pub struct Upkeep {
@@ -117,6 +119,7 @@ impl Upkeep {
             publisher.on_data_loss = writer.options.on_data_loss;
             let job = Job {
                 publisher,
+                has_history: writer.options.history.is_some(),
                 table: writer.table.fork(),
                 chore,
                 period,
@@ -181,9 +184,13 @@ impl Job {
             }
             None => None,
         };
-        let mut is_needed = self.chore == Chore::Vacuum || self.table.needs_optimizing(self.packing).await?;
-        if let Some(letters) = letters.as_ref().filter(|_| !is_needed) {
-            is_needed = letters.needs_optimizing(self.packing).await?;
+        let mut history = match History::place_of(&self.table).filter(|_| self.has_history) {
+            Some(place) => Some(History::of(&self.table, self.table.store().open(&place).await?).await?.table),
+            None => None,
+        };
+        let mut is_needed = self.chore == Chore::Vacuum;
+        for table in [&self.table].into_iter().chain(&letters).chain(&history) {
+            is_needed = is_needed || table.needs_optimizing(self.packing).await?;
         }
         if !is_needed || !self.table.claim(self.chore, Some(self.period)).await? {
             return Ok(());
@@ -191,7 +198,7 @@ impl Job {
         if let (Some(letters), Some((_, Some(kept))), Chore::Vacuum) = (&mut letters, &self.letters, self.chore) {
             DeadLetters::expire(letters, now.before(*kept)).await?;
         }
-        for table in [&mut self.table].into_iter().chain(&mut letters) {
+        for table in [&mut self.table].into_iter().chain(&mut letters).chain(&mut history) {
             if self.chore == Chore::Optimize {
                 let optimized = table.optimize(self.packing).await?;
                 if optimized.files_before > 0 {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use tokio::sync::Mutex;
 
 use super::budgets::Budgets;
+use super::history::History;
 use super::index::KeyIndex;
 use super::letters::DeadLetters;
 use super::options::TableOptions;
@@ -50,12 +51,17 @@ pub struct TableWriter {
     pub next_scan: Timestamp,
     /// The form of its database table that it has last been given the columns of.
     pub followed: Option<Arc<Relation>>,
+    /// Known once there has been a change, whose names may be in its path.
+    pub history: Option<History>,
+    /// Until then, the one that the table has last had.
+    pub last_history: Option<History>,
 }
 
 /// What the tables of one flush have in common.
 pub struct Shared<'a> {
     pub documents: Option<&'a dyn Documents>,
     pub meter: &'a Meter,
+    pub budgets: &'a Budgets,
     pub letters: &'a Mutex<DeadLetters>,
     /// Each table's.
     pub limits: WriterLimits,
@@ -74,6 +80,8 @@ impl TableWriter {
             rewrites: options.rewrites,
             told: None,
             followed: None,
+            history: None,
+            last_history: None,
             next_look: None,
             next_scan: Timestamp(i64::MIN),
             options,
@@ -86,14 +94,16 @@ impl TableWriter {
         }
     }
 
-    /// Takes on a database table's own options. If several share the folder, the first one's hold, and all their `--drop`s.
+    /// Takes on a database table's own options. If several share the folder, the first one's hold, and all that they drop or hash.
     pub fn adopt(&mut self, own: &Arc<TableOptions>) {
         if !std::mem::replace(&mut self.has_own_options, true) {
             (self.options, self.keys.settings) = (own.clone(), own.keys);
         }
         let drop = self.options.decode.drop.union(&own.decode.drop);
-        if drop != self.options.decode.drop {
-            Arc::make_mut(&mut Arc::make_mut(&mut self.options).decode).drop = drop;
+        let hashed = self.options.decode.hash.fields.union(&own.decode.hash.fields);
+        if drop != self.options.decode.drop || hashed != self.options.decode.hash.fields {
+            let options = Arc::make_mut(&mut Arc::make_mut(&mut self.options).decode);
+            (options.drop, options.hash.fields) = (drop, hashed);
         }
     }
 }

@@ -82,7 +82,9 @@ impl SourceOptions {
             resync_id: if resync.is_empty() { 0 } else { resync_id as i64 },
             drains: self.drain,
             is_sampling: self.is_sampling,
-            has_rules: own.chain([&config.table.decode]).any(|options| !options.rules.is_empty()),
+            has_rules: own
+                .chain([&config.table.decode])
+                .any(|options| !options.rules.is_empty() || !options.hash.is_empty()),
             has_many_tables: table.template.is_some(),
             flush_interval: config.flush.interval,
             range_bytes: Settings::RANGE_BYTES.min(config.flush.parquet_bytes).min(most_rows.saturating_mul(ROW_BYTES)),

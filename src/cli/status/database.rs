@@ -13,7 +13,7 @@ use crate::sink::ROOT;
 use crate::source::database::{Cursor, load_catalog};
 
 /// A path's placeholders are looked for in this many folders above a table.
-const MOST_FOLDERS: usize = 6;
+pub const MOST_FOLDERS: usize = 6;
 
 #[derive(Serialize)]
 pub struct Database {

@@ -15,8 +15,8 @@ use super::print;
 use super::session::Session;
 use super::values::duration;
 use crate::delta::{Chore, Effort, Location, Packing, RescuedRows, Statistics, Store, Table};
-use crate::model::Timestamp;
-use crate::sink::{DeadLetters, FILE_BYTES, Notice, Schedule, notices};
+use crate::model::{AppId, SourceId, Timestamp};
+use crate::sink::{DeadLetters, FILE_BYTES, Notice, ROOT, Schedule, notices, table_name};
 
 /// Causes past this many are counted together.
 const CAUSES: usize = 20;
@@ -91,7 +91,7 @@ pub async fn run(arguments: Arguments) -> Result<()> {
     let table = Table::open(session.stores(&arguments.table, None).await?.0).await?;
     let (key, now) = (table.existing()?.keying.key.clone(), session.world.now());
     if let Some(engine) = arguments.ddl {
-        return print(ddl(engine, table.store().identity())).map(drop);
+        return print(ddl(engine, &name_of(table.store(), &session).await?, table.store().identity())).map(drop);
     }
 
     let mut pipelines = BTreeMap::<_, Pipeline>::new();
@@ -175,14 +175,34 @@ fn cause(error: &str) -> String {
     }
 }
 
-fn ddl(engine: Engine, place: &str) -> String {
-    let name =
-        place.rsplit('/').next().unwrap_or_default().to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+/// One of many tables is named by its folders, and has a suffix if another's give the same name.
+async fn name_of(table: &Store, session: &Session) -> Result<String> {
+    let (place, words) = (table.identity(), |folder: &str| Vec::from_iter(folder.split('/').map(str::to_owned)));
+    for (slash, _) in place.rmatch_indices('/').take(database::MOST_FOLDERS) {
+        let (folder, Ok(location)) = (&place[slash + 1..], format!("{}/{ROOT}", &place[..slash]).parse()) else {
+            break;
+        };
+        let Ok(root) = async { Table::open(session.stores(&location, None).await?.0).await }.await else { break };
+        let mut folders = root.positions().keys().filter_map(|id| match id {
+            AppId::Source(_, SourceId::Routed(folder, _)) => Some(&**folder),
+            _ => None,
+        });
+        if folders.clone().any(|other| other == folder) {
+            let [plain, unique] = table_name(&words(folder), folder);
+            let is_shared = folders.any(|other| other != folder && table_name(&words(other), other)[0] == plain);
+            return Ok(if is_shared { unique } else { plain });
+        }
+    }
+    let [plain, _] = table_name(&words(place.rsplit('/').next().unwrap_or_default()), place);
+    Ok(plain)
+}
+
+fn ddl(engine: Engine, name: &str, place: &str) -> String {
     let location = place.replace('\\', r"\\").replace('\'', r"\'").replace('\n', r"\n");
     match engine {
-        Engine::Athena => format!(
-            "CREATE EXTERNAL TABLE IF NOT EXISTS `{name}`\nLOCATION '{location}/'\nTBLPROPERTIES ('table_type' = 'DELTA');\n"
-        ),
-        Engine::Databricks => format!("CREATE TABLE IF NOT EXISTS `{name}`\nUSING DELTA\nLOCATION '{location}';\n"),
+        Engine::Athena => {
+            format!("CREATE EXTERNAL TABLE `{name}`\nLOCATION '{location}/'\nTBLPROPERTIES ('table_type' = 'DELTA');\n")
+        }
+        Engine::Databricks => format!("CREATE TABLE `{name}`\nUSING DELTA\nLOCATION '{location}';\n"),
     }
 }

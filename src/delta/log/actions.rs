@@ -29,6 +29,9 @@ pub struct Action {
     pub remove: Option<Box<Remove>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub domain_metadata: Option<Box<DomainMetadata>>,
+    /// A file of the change data feed. It is never read.
+    #[serde(skip_serializing_if = "Option::is_none", skip_deserializing)]
+    pub cdc: Option<Box<ChangeFile>>,
     #[serde(skip_serializing)]
     pub sidecar: Option<Box<Sidecar>>,
 }
@@ -213,6 +216,15 @@ pub struct DeletionVector {
     pub offset: Option<u32>,
     pub size_in_bytes: u32,
     pub cardinality: u64,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ChangeFile {
+    pub path: String,
+    pub partition_values: Properties,
+    pub size: u64,
+    pub data_change: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

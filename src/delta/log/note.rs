@@ -25,11 +25,13 @@ pub struct Note {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub actions: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub dead_letters: Option<LetterNote>,
+    pub dead_letters: Option<SideNote>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub messages: Option<MessageNote>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub markers: Option<MarkerNote>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub history: Option<SideNote>,
 }
 
 /// Keys that were deleted, or that had a change go to the dead letters.
@@ -82,11 +84,11 @@ impl Horizon {
     }
 }
 
-/// A change to the dead-letter table that this commit has decided.
+/// A change to the dead letters or to the history that this commit has decided.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct LetterNote {
-    /// The `txn` that holds the version of the latest such note for this dead-letter table.
+pub struct SideNote {
+    /// The `txn` that holds the version of the latest such note for that table.
     pub chain: AppId,
     /// The version of the one before.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -86,6 +86,17 @@ impl Protocol {
         }
     }
 
+    /// This protocol with the change data feed, which readers need not know.
+    pub fn with_change_feed(&self) -> Self {
+        let mut raised = self.clone();
+        match &mut raised.writer_features {
+            _ if self.has("changeDataFeed") => {}
+            Some(features) if self.min_writer_version >= 7 => features.push("changeDataFeed".to_owned()),
+            _ => raised.min_writer_version = 4,
+        }
+        raised
+    }
+
     pub fn check_readable(&self) -> Result<()> {
         ensure!(
             self.min_reader_version <= 3,

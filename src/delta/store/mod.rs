@@ -47,6 +47,7 @@ pub struct Store {
     has_answered: Arc<AtomicBool>,
     written: Option<Arc<Written>>,
     cache: Option<Arc<Cache>>,
+    storage: Option<Arc<Storage>>,
 }
 
 /// Tells an object from another that later takes its name.
@@ -79,6 +80,7 @@ impl Store {
             has_answered: Arc::default(),
             written: None,
             cache: None,
+            storage: None,
         }
     }
 
@@ -86,6 +88,19 @@ impl Store {
     pub fn child(&self, folder: &str) -> Result<Self> {
         let [name, identity] = [&self.name, &self.identity].map(|parent| format!("{parent}/{folder}").into());
         Ok(Self { root: self.path(folder)?, name, identity, ..self.clone() })
+    }
+
+    /// The store for any other place.
+    pub async fn open(&self, location: &Location) -> Result<Self> {
+        match &self.storage {
+            Some(storage) => storage.open(location).await,
+            None => Ok(Self::new(
+                self.objects.clone(),
+                Path::parse(location.to_string())?,
+                location.to_string(),
+                self.world.clone(),
+            )),
+        }
     }
 
     /// This store, serving what it writes from memory until told to [forget](Self::forget).
@@ -96,6 +111,11 @@ impl Store {
     /// This store, with the ranges that it reads kept in a cache, unless it is on local disk itself.
     pub fn caching(&self, cache: &Arc<Cache>) -> Self {
         Self { cache: self.identity.starts_with("s3://").then(|| cache.clone()), ..self.clone() }
+    }
+
+    /// This store, for what is not read back.
+    pub fn forgetful(&self) -> Self {
+        Self { written: None, ..self.clone() }
     }
 
     pub fn forget(&self) {

@@ -26,7 +26,7 @@ impl Storage {
         Self { aws, meter, world, buckets: Mutex::default() }
     }
 
-    pub async fn open(&self, location: &Location) -> Result<Store> {
+    pub async fn open(self: &Arc<Self>, location: &Location) -> Result<Store> {
         let (objects, root): (Arc<dyn ObjectStore>, _) = match location {
             Location::Folder(folder) => {
                 let root = resolve(folder).and_then(|path| Ok(Path::from_absolute_path(path)?));
@@ -44,6 +44,7 @@ impl Storage {
         };
         let root = root.with_context(|| format!("cannot keep a table at {location}"))?;
         let mut store = Store::new(objects, root, location.to_string(), self.world.clone());
+        store.storage = Some(self.clone());
         if !location.is_s3() {
             store.identity = format!("/{}", store.root).into();
         }

@@ -7,9 +7,10 @@ use arrow_array::RecordBatch;
 
 use super::copy::Conversion;
 use crate::delta::Definition;
-use crate::format::{DOCUMENT, DOCUMENT_ID, DropList, Migration, Reshape};
+use crate::format::{DOCUMENT, DOCUMENT_ID, DropList, Hashing, Migration, Reshape};
 use crate::model::{
-    Column, DateOrder, Keying, Partition, RANK_COLUMNS, ROW_HASH, Style, TimeUnit, Type, fold_name, is_near_miss,
+    Column, DELETED, DateOrder, Hashed, Keying, Partition, RANK_COLUMNS, ROW_HASH, Style, TimeUnit, Type, fold_name,
+    is_near_miss,
 };
 use crate::runtime::World;
 use crate::schema::{RESCUED, Rename, declare, declare_partitions, for_each_time, granted, join};
@@ -20,6 +21,7 @@ pub struct Revision {
     pub renames: Vec<Rename>,
     pub types: Vec<Column>,
     pub drops: Vec<String>,
+    pub hash: Hashing,
     pub partitions: Option<Vec<Partition>>,
     /// For the columns that have not settled these.
     pub time_unit: Option<TimeUnit>,
@@ -102,6 +104,48 @@ impl Revision {
         Ok(())
     }
 
+    /// Makes text of the columns that are to be hashed and are not yet, and gives their paths.
+    fn hash_in(&self, columns: &mut Vec<Column>, from: &Definition) -> Result<Vec<String>> {
+        fn as_text(column: &mut Column) {
+            match &mut column.kind {
+                Type::Struct(members) => members.iter_mut().for_each(as_text),
+                kind @ (Type::Array(_) | Type::Map(_)) => kind.children_mut().last_mut().into_iter().for_each(as_text),
+                Type::Variant(_) => {}
+                kind => (*kind, column.notes) = (Type::String, Default::default()),
+            }
+        }
+        let fingerprint = self.hash.key.as_ref().map(|key| key.fingerprint());
+        ensure!(
+            from.hashed.fields.is_empty() || fingerprint.is_none_or(|own| own == from.hashed.fingerprint),
+            "its hashes were made with another ALLUVIUM_HASH_KEY; set that one"
+        );
+        let paths = self.hash.fields.without(&DropList::new(&from.hashed.fields)).spelled();
+        for path in &paths {
+            let is_inside = |inner: &str, outer: &str| inner.strip_prefix(outer).is_some_and(|it| it.starts_with('.'));
+            if let Some(known) = from.hashed.fields.iter().find(|it| is_inside(it, path) || is_inside(path, it)) {
+                bail!("{known:?} is hashed already, and {path:?} overlaps it; name only fields that are not");
+            }
+            let (steps, is_documents) = (split(path), from.keying.style == Some(Style::Documents));
+            ensure!(
+                !is_documents || steps[0] != DOCUMENT_ID,
+                "a collection's _id cannot be hashed in place; mirror it to a new table"
+            );
+            let is_derived =
+                |it: &Partition| it.derivation.as_ref().is_some_and(|from| fold_name(&from.of[0]) == steps[0]);
+            ensure!(
+                !from.partitions.iter().any(is_derived),
+                "a partition is derived from {path:?}; give --partition-by without it first"
+            );
+            let is_in_text =
+                (1..steps.len()).filter_map(|it| Column::at(columns, &steps[..it])).any(|it| it.kind == Type::String);
+            match Column::at_mut(columns, &steps) {
+                Some(column) => as_text(column),
+                None => ensure!(is_in_text, unknown(columns, "--hash", path)),
+            }
+        }
+        Ok(paths)
+    }
+
     /// The partitions that the table is to have, by the names that its columns will have.
     fn partitions_of(&self, columns: &[Column], from: &Definition) -> Result<Vec<Partition>> {
         let follow = |path: &[String]| {
@@ -145,6 +189,7 @@ impl Revision {
         // What `--schema` has added is in no file.
         trim(&mut noted, &from.columns);
         self.drop_from(&mut columns)?;
+        let hashed = self.hash_in(&mut columns, from)?;
         // A derived column that is to have another expression is worked out anew.
         let is_redefined = |old: &&Partition| {
             let mut same =
@@ -178,8 +223,11 @@ impl Revision {
                 .map(|names| format!(", which a source may send as {names:?}"));
             format!("drop {path}{}", aliases.unwrap_or_default())
         }));
+        changes.extend(hashed.iter().map(|path| format!("hash {path}")));
         let is_whole = !changes.is_empty();
-        let has_other_fields = !self.drops.is_empty() || noted.iter().any(|column| column.notes.wanted_name.is_some());
+        let has_other_fields = !self.drops.is_empty()
+            || !hashed.is_empty()
+            || noted.iter().any(|column| column.notes.wanted_name.is_some());
         changes.extend((has_other_fields && from.keying.is_keyless()).then(|| {
             format!("leave {ROW_HASH} as a hash of the old fields, until a snapshot with --snapshots replace")
         }));
@@ -195,6 +243,10 @@ impl Revision {
         if keying != from.keying {
             to = to.with_keying(keying)?;
         }
+        if let Some(key) = self.hash.key.as_ref().filter(|_| !hashed.is_empty()) {
+            let fields = [&from.hashed.fields[..], &hashed].concat();
+            to = to.with_hashed(Hashed { fields, fingerprint: key.fingerprint() })?;
+        }
         let spelled = |table: &Definition| {
             Vec::from_iter(
                 table
@@ -203,13 +255,17 @@ impl Revision {
                     .map(|it| (table.columns[it].name.clone(), table.columns[it].kind.clone())),
             )
         };
-        let moves_partitions = spelled(&to) != spelled(from) || to.partitions != from.partitions;
+        let moves_partitions = spelled(&to) != spelled(from)
+            || to.partitions != from.partitions
+            || to.partitions.iter().any(|it| hashed.contains(&fold_name(&it.column)));
         let checked = if moves_partitions { to.partitions.clone() } else { Vec::new() };
-        let in_documents = self.drops.iter().filter(|_| from.keying.style == Some(Style::Documents));
-        let drops = Vec::from_iter(
-            in_documents.map(|path| format!("{DOCUMENT}.{path}")).chain(self.drops.clone()).chain(redefined),
-        );
-        let reshape = Arc::new(Reshape::new(noted, to.columns.clone(), checked, DropList::new(&drops)));
+        let everywhere = |paths: &[String]| {
+            let in_documents = paths.iter().filter(|_| Column::find(&from.columns, DOCUMENT).is_some());
+            Vec::from_iter(in_documents.map(|path| format!("{DOCUMENT}.{path}")).chain(paths.to_vec()))
+        };
+        let drops = DropList::new(&[everywhere(&self.drops), redefined].concat());
+        let hash = Hashing { fields: DropList::new(&everywhere(&hashed)), key: self.hash.key.clone() };
+        let reshape = Arc::new(Reshape::new(noted, to.columns.clone(), checked, drops).hashing(hash));
         Ok(Plan { conversion: Conversion { reshape, to: Arc::new(to), moves_partitions }, is_whole, changes })
     }
 }
@@ -275,6 +331,7 @@ fn check(from: &Definition, noted: &[Column], columns: &[Column], partitions: &[
         let is_needed = |name: &str| match fold_name(name).as_str() {
             ROW_HASH => from.keying.is_keyless(),
             DOCUMENT | DOCUMENT_ID => from.keying.style == Some(Style::Documents),
+            DELETED => from.keying.marks_deletes,
             name => is_keyed && RANK_COLUMNS.contains(&name),
         };
         let is_ours = |name: &str| is_needed(name) || fold_name(name) == RESCUED;

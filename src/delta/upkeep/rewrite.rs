@@ -15,8 +15,8 @@ use super::copy::{Copied, copy};
 use super::inspect::{footer_shows, may_have_rescued};
 use super::optimize::{Followed, Optimized, PATIENCE};
 use super::revision::{Plan, Revision, extends};
-use crate::delta::log::actions::{Add, object_path};
-use crate::delta::{CommitOutcome, Definition, Table, disk_failure};
+use crate::delta::log::actions::{Add, ChangeFile, object_path};
+use crate::delta::{ChangeType, CommitOutcome, Definition, Feed, Proposal, Scan, Table, WriterLimits, disk_failure};
 use crate::format::Setback;
 use crate::meter::Meter;
 use crate::schema::escalate;
@@ -120,12 +120,16 @@ impl Table {
             if work.done.is_empty() && from.same_layout(&work.plan.conversion.to) {
                 return Ok(None);
             }
-            if let Some(rewritten) = self.swap(work, &from, losses >= PATIENCE).await? {
+            if let Some(rewritten) = self.swap(work, &from, rewrite, losses >= PATIENCE).await? {
                 self.checkpoint_if_due().await;
                 self.finish_checkpoint().await;
                 return Ok(Some(rewritten));
             }
             losses += 1;
+            // Each attempt writes the whole table to the feed.
+            if from.has_change_feed() && losses > PATIENCE + 4 {
+                break;
+            }
             if losses >= PATIENCE {
                 self.ask_for_turn("REWRITE START").await?;
             }
@@ -218,8 +222,34 @@ impl Table {
         self.commit(&proposal).await.map(drop)
     }
 
+    /// Has every rewritten row as an update. Without its `originals`, both images are the new row.
+    async fn feed_of(&self, swap: &Proposal, originals: Option<Vec<Add>>, packing: Packing) -> Result<Vec<ChangeFile>> {
+        let limits = WriterLimits {
+            arrow_bytes: packing.memory / 3,
+            held_bytes: packing.memory / 2,
+            parquet_bytes: packing.file_bytes,
+        };
+        let Some(mut feed) = Feed::new(self.store(), &swap.definition, limits)? else { return Ok(Vec::new()) };
+        for (files, kind) in
+            [(originals.unwrap_or(swap.adds.clone()), ChangeType::Preimage), (swap.adds.clone(), ChangeType::Postimage)]
+        {
+            let mut scan =
+                Scan::new(self.store(), swap.definition.clone(), files.into_iter().map(|it| (it, None)).collect());
+            while let Some(rows) = scan.next().await? {
+                feed.push(&rows, |_| kind).await?;
+            }
+        }
+        feed.finish().await
+    }
+
     /// `None` if there is more to copy, or another writer came first.
-    async fn swap(&mut self, work: &mut Work, from: &Arc<Definition>, ends_turn: bool) -> Result<Option<Rewritten>> {
+    async fn swap(
+        &mut self,
+        work: &mut Work,
+        from: &Arc<Definition>,
+        rewrite: &Rewrite<'_>,
+        ends_turn: bool,
+    ) -> Result<Option<Rewritten>> {
         self.refresh().await?;
         if self.definition() != Some(from) || !self.follow(&mut work.followed).await? || !work.unhandled().is_empty() {
             return Ok(None);
@@ -233,6 +263,15 @@ impl Table {
         let changes_data = work.plan.is_whole || work.moves_values;
         proposal.adds.iter_mut().for_each(|add| add.data_change = changes_data);
         proposal.removes.iter_mut().for_each(|remove| remove.data_change = changes_data);
+        if changes_data && lost.is_empty() {
+            let removed =
+                proposal.removes.iter().filter_map(|it| work.followed.files.get(&object_path(&it.path))?.clone());
+            let hides = !rewrite.revision.drops.is_empty() || !rewrite.revision.hash.is_empty();
+            let is_readable = !hides
+                && extends(&proposal.definition.columns, &from.columns)
+                && proposal.definition.partitions == from.partitions;
+            proposal.feed = self.feed_of(&proposal, is_readable.then(|| removed.collect()), rewrite.packing).await?;
+        }
         if ends_turn {
             proposal.end_turn();
         }

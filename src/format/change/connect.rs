@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::logical::Logical;
 use crate::format::Cdc;
+use crate::format::Hashing;
 use crate::json::{Object, items, member, members};
 use crate::model::{Column, MAX_NAME_BYTES, Relation, TimeUnit, Type};
 
@@ -125,17 +126,20 @@ impl Shape {
     }
 
     /// A record with Connect's spellings made plain. `columns` are those that it goes into, as far as they are known.
-    pub fn convert(&self, record: &[u8], columns: &[Column]) -> Option<Vec<u8>> {
+    /// The fields to be `hashed` have been made plain already.
+    pub fn convert(&self, record: &[u8], columns: &[Column], hashed: &Hashing) -> Option<Vec<u8>> {
         if let Some(items) = items(record).filter(|_| self.converts) {
-            let item = |item: &&[u8]| self.convert(item, columns).unwrap_or_else(|| item.to_vec());
+            let item = |item: &&[u8]| self.convert(item, columns, hashed).unwrap_or_else(|| item.to_vec());
             return Some([b"[", &Vec::from_iter(items.iter().map(item)).join(&b',')[..], b"]"].concat());
         }
         let mut plain = Object::default();
         for field in self.converts.then(|| members(record).ok())?? {
             let column = Column::named(columns, &field.name);
             let converted = match (self.nested.get(&*field.name), self.logical.get(&*field.name)) {
-                (Some(inner), _) => inner.convert(field.value, column.map_or(&[], |it| it.kind.members())),
-                (_, Some(logical)) => {
+                (Some(inner), _) => {
+                    inner.convert(field.value, column.map_or(&[], |it| it.kind.members()), &Hashing::default())
+                }
+                (_, Some(logical)) if !hashed.touches(&field.name) => {
                     column.map_or(*logical, |column| logical.for_column(column)).convert(field.value).ok()?
                 }
                 _ => None,

@@ -12,7 +12,7 @@ use futures::future::try_join_all;
 use indexmap::IndexSet;
 
 use super::chunks::Chunks;
-use super::destination::is_rank_column;
+
 use super::direct::special_columns;
 use super::keying::keying;
 use super::keys::{Keys, Reader, abandoned_key};
@@ -23,7 +23,7 @@ use crate::format::{Certainty, Remark, Retry};
 use crate::merge::{Change, ChangeBatch, Dialect, Op, TypedRow, Wanted};
 use crate::model::{Column, KeyHash, Keying, Logged, Order, Rank, Style, Type, fold_name, fold_names};
 use crate::runtime::{Allowance, World};
-use crate::schema::{RESCUED, SOURCE, Target};
+use crate::schema::{RESCUED, Target};
 
 pub struct ChangeDecoder {
     pub(super) read: Arc<ReadEvents>,
@@ -93,7 +93,7 @@ impl ChangeDecoder {
     pub fn stored_columns(&self, wanted: &Wanted) -> Vec<Column> {
         let (table, mut names) = (&self.read.table, fold_names(&Vec::from_iter(wanted.columns.iter().cloned())));
         names.extend([RESCUED].into_iter().chain(wanted.has_documents.then_some(mongo::DOCUMENT)).map(str::to_owned));
-        let is_sent = |column: &Column| !(is_rank_column(column) || (table.options.metadata && column.name == SOURCE));
+        let is_sent = |column: &Column| !table.is_own(column);
         let is_named = |column: &Column| names.contains(&fold_name(&column.name));
         let is_wanted = |column: &&Column| (wanted.is_whole && is_sent(column)) || is_named(column);
         table.columns.iter().filter(is_wanted).cloned().collect()
@@ -241,6 +241,7 @@ fn with_key(mut events: Events, mut table: Destination) -> Result<(Events, Arc<D
     } else if table.options.is_keyed() {
         table.keying = keying(&events, &table);
     }
+    table.adopt_marks()?;
     table.check_options()?;
     let abandoned = |event| abandoned_key(event, &table.keying.key);
     table.check_routes(events.iter())?;
@@ -320,6 +321,8 @@ impl ReadEvents {
             latest_arrival,
             is_forced: options.is_forced,
             is_filtered: options.rules.filter.is_some(),
+            keeps_history: options.keeps_history,
+            marks_deletes: options.marks_deletes,
         }
     }
 }

@@ -12,7 +12,7 @@ use super::values::FieldConverters;
 use super::{Action, ChangeEvent, mongo};
 use crate::format::{Cdc, Options};
 use crate::json;
-use crate::model::{Column, Keying, Partition, RANK_COLUMNS, Style, TimeUnit, Type, fold_name, fold_names};
+use crate::model::{Column, DELETED, Keying, Partition, RANK_COLUMNS, Style, TimeUnit, Type, fold_name, fold_names};
 use crate::schema::{SchemaChanges, Target, time};
 
 #[derive(Clone)]
@@ -77,6 +77,21 @@ impl Destination {
         FieldConverters::new(columns.chain(&options.schema).collect(), declared, options.decimals)
     }
 
+    /// Whether Alluvium fills a keyed table's column from a change's rank or kind.
+    pub(super) fn is_own(&self, column: &Column) -> bool {
+        RANK_COLUMNS.contains(&column.name.as_str()) || (self.keying.marks_deletes && column.name == DELETED)
+    }
+
+    /// Has the keying say that `_deleted` is ours, if the options ask for it.
+    pub(super) fn adopt_marks(&mut self) -> Result<()> {
+        ensure!(
+            !self.options.marks_deletes || self.keying.marks_deletes || Column::find(&self.columns, DELETED).is_none(),
+            "--deletes mark needs the name {DELETED:?}, and the table has such a column; rename it with `alluvium rewrite`"
+        );
+        self.keying.marks_deletes |= self.options.marks_deletes;
+        Ok(())
+    }
+
     /// Fails if the options cannot go with the key.
     pub(super) fn check_options(&self) -> Result<()> {
         let is_transformed = |name: &&String| self.options.cdc != Cdc::Off && self.options.rules.writes(name);
@@ -119,8 +134,9 @@ impl Destination {
     ) -> Result<Target> {
         let (options, mut partitions) = (&self.options, self.partitions.clone());
         let mut settings = options.schema_settings(self.changes);
+        settings.marks_deletes = self.keying.marks_deletes;
         let columns: Vec<_> =
-            self.columns.iter().filter(|column| !options.is_keyed() || !is_rank_column(column)).cloned().collect();
+            self.columns.iter().filter(|column| !options.is_keyed() || !self.is_own(column)).cloned().collect();
         let declared = &mut settings.declared;
         declared
             .retain(|column| !self.shares_options || settings.is_raw || Column::find(&columns, &column.name).is_none());
@@ -179,10 +195,6 @@ impl Destination {
         }
         Ok(target)
     }
-}
-
-pub(super) fn is_rank_column(column: &Column) -> bool {
-    RANK_COLUMNS.contains(&column.name.as_str())
 }
 
 /// The fields of a key that would lose digits as timestamps.

@@ -14,7 +14,7 @@ use super::keys::{has_only_key, lost_key};
 use super::rescued::restored;
 use super::rows::Decoding;
 use super::{Action, Body, mongo, toast};
-use crate::format::Certainty;
+use crate::format::{Certainty, Hashing};
 use crate::json::{self, members};
 use crate::merge::{Dialect, Lookup, Made, Row, TypedRow};
 use crate::model::{Column, fold_name};
@@ -142,15 +142,10 @@ impl Dialect for ReadEvents {
     fn patch(&self, index: usize, earlier: &Row) -> Option<Made> {
         let (event, table, stored) = (&self.events[index], &self.table, self.document(earlier)?);
         let patched = match event.is_bson() {
-            true => mongo::patched(&event.document_id().ok()?, (&event.patch()?, true), &stored, &table.options.drop),
+            true => mongo::patched(&event.document_id(table).ok()?, (event.patch()?, true), &stored, &table.options),
             false => self.document_event(index).and_then(|mongo::Event { id, operation }| {
                 let mongo::Operation::Patch(patch) = operation else { return Ok(None) };
-                mongo::patched(
-                    &mongo::id_text(&id, table.keying.whole_ids),
-                    (&patch, false),
-                    &stored,
-                    &table.options.drop,
-                )
+                mongo::patched(&mongo::key_text(&id, table)?, (patch, false), &stored, &table.options)
             }),
         };
         Some(patched.transpose()?.and_then(|text| self.made(index, text, &[])))
@@ -179,7 +174,11 @@ impl Dialect for ReadEvents {
         let names = db.zip(route.table.clone().filter(|name| is_name(name, "$\0")));
         let (db, collection) =
             names.ok_or("it names no database and collection for --lookup; keep the event's \"source\"")?;
-        Ok(Lookup { db, collection, id: self.document_event(index)?.id })
+        let id = self.document_event(index)?.id;
+        match Hashing::is_tagged(&id.to_string()) {
+            true => Err("its _id is hashed, so --lookup cannot ask for it; snapshot the collection".to_owned()),
+            false => Ok(Lookup { db, collection, id }),
+        }
     }
 
     fn looked_up(&self, index: usize, document: &Value) -> Made {

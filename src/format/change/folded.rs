@@ -8,14 +8,15 @@ use arrow_array::{ArrayRef, BooleanArray, Int64Array, RecordBatch, TimestampMicr
 use arrow_schema::Schema;
 
 use super::decoder::ReadEvents;
-use super::destination::is_rank_column;
 use super::hints::Signs;
+use super::kept::Steps;
 use super::toast::TOASTABLE_BYTES;
 use super::{Action, ChangeDecoder, Destination, Reread};
 use crate::format::{Remark, Snapshots};
 use crate::merge::{ChangeBatch, DeletedRow, Effects, Fold, Known, Lookup, Op, Row, TypedRow, gather};
 use crate::model::{
-    ARRIVAL, Column, DeadLetter, Hint, Keying, OVERLAP, POSITION, Partition, Rank, SNAPSHOT, Type, UTC, arrow_fields,
+    ARRIVAL, Column, DELETED, DeadLetter, Hint, Keying, OVERLAP, POSITION, Partition, Rank, SNAPSHOT, Type, UTC,
+    arrow_fields,
 };
 
 use crate::schema::Target;
@@ -29,6 +30,11 @@ pub enum Outcome {
 
 pub struct Folded {
     pub rows: Vec<RecordBatch>,
+    /// For each of those rows in turn, and then for the marked ones, whether it takes the place of a stored one.
+    pub replaces: Vec<bool>,
+    /// The last values of deleted rows, which are to be stored too.
+    pub marked: Vec<RecordBatch>,
+    pub steps: Steps,
     pub effects: Effects,
     /// The table's, as it will be.
     pub columns: Vec<Column>,
@@ -53,8 +59,13 @@ pub struct Folded {
 
 impl Folded {
     pub fn changes_nothing(&self) -> bool {
-        let Effects { replaced, removed, deleted, truncated, .. } = &self.effects;
-        self.rows.is_empty() && replaced.is_empty() && removed.is_empty() && deleted.is_empty() && truncated.is_none()
+        let Effects { replaced, removed, purged, deleted, truncated, .. } = &self.effects;
+        self.rows.is_empty()
+            && replaced.is_empty()
+            && removed.is_empty()
+            && purged.is_empty()
+            && deleted.is_empty()
+            && truncated.is_none()
     }
 }
 
@@ -70,7 +81,7 @@ impl ChangeDecoder {
                     false => batch.append_all(),
                 })
             };
-            let fold = self.world.compute(fold).await?;
+            let mut fold = self.world.compute(fold).await?;
             if !fold.lookups.is_empty() {
                 return Ok(Outcome::NeedsLookup(fold.lookups));
             }
@@ -80,11 +91,17 @@ impl ChangeDecoder {
                 let keys = lacking.map(|event| event.key_values(&key)).collect();
                 return Ok(Outcome::NeedsReread(Box::new(Reread { event: event.clone(), key, keys })));
             }
-            let encoded = |(index, row, _): &(usize, Row, Rank)| {
-                if let Row::Encoded(text) = row { Some((*index, text.clone())) } else { None }
+            let rows = fold
+                .rows
+                .iter()
+                .map(|(index, row, _)| (*index, row))
+                .chain(fold.marked.iter().map(|it| (it.index, &it.row)));
+            let rows = rows.chain(fold.steps.iter().filter_map(|step| Some((step.index, step.row.as_ref()?))));
+            let encoded = |(index, row): (usize, &Row)| {
+                if let Row::Encoded(text) = row { Some((index, text.clone())) } else { None }
             };
             let (texts, columns) =
-                (Arc::new(Vec::from_iter(fold.rows.iter().filter_map(encoded))), self.read.target.columns.clone());
+                (Arc::new(Vec::from_iter(rows.filter_map(encoded))), self.read.target.columns.clone());
             let decoded = if texts.is_empty() { Vec::new() } else { self.decode(texts.clone(), true).await? };
             let mut made = Vec::new();
             for ((index, _), row) in texts.iter().zip(decoded) {
@@ -100,8 +117,16 @@ impl ChangeDecoder {
             if made.len() < texts.len() {
                 Arc::make_mut(&mut self.read).is_strict = true;
             } else if columns == self.read.target.columns {
-                let (read, batch, epochs) = (self.read.clone(), self.batch.clone(), known.timeline.ended.len());
-                let mut folded = self.world.compute(move || read.finish(&batch, fold, &made, epochs)).await?;
+                let kept = fold
+                    .marked
+                    .iter_mut()
+                    .map(|it| &mut it.row)
+                    .chain(fold.steps.iter_mut().flat_map(|it| &mut it.row));
+                for row in kept.rev().filter(|row| matches!(row, Row::Encoded(_))) {
+                    made.pop().into_iter().for_each(|decoded| *row = Row::Typed(decoded));
+                }
+                let (read, batch, known) = (self.read.clone(), self.batch.clone(), known.clone());
+                let mut folded = self.world.compute(move || read.finish(&batch, fold, &made, &known)).await?;
                 folded.notices.extend(self.seen.notice());
                 folded.remarks.clone_from(&self.remarks);
                 return Ok(Outcome::Folded(Box::new(folded)));
@@ -111,12 +136,14 @@ impl ChangeDecoder {
 }
 
 impl ReadEvents {
-    /// `made` are the fold's encoded rows, decoded. The table had this many ended `epochs`.
-    fn finish(&self, batch: &ChangeBatch, fold: Fold, made: &[TypedRow], epochs: usize) -> Result<Folded> {
-        let Fold { rows, refused, mut effects, outdated, is_overtaken, .. } = fold;
-        let typed =
-            rows.iter().filter_map(|(_, row, rank)| if let Row::Typed(row) = row { Some((row, rank)) } else { None });
-        let encoded = rows.iter().filter(|(_, row, _)| matches!(row, Row::Encoded(_))).map(|(.., rank)| rank);
+    /// `made` are the fold's encoded rows, decoded.
+    fn finish(&self, batch: &ChangeBatch, fold: Fold, made: &[TypedRow], known: &Known) -> Result<Folded> {
+        let Fold { rows, marked, steps, refused, mut effects, outdated, is_overtaken, .. } = fold;
+        let typed = rows.iter().filter_map(
+            |(index, row, rank)| if let Row::Typed(row) = row { Some((row, (rank, *index))) } else { None },
+        );
+        let encoded =
+            rows.iter().filter(|(_, row, _)| matches!(row, Row::Encoded(_))).map(|(index, _, rank)| (rank, *index));
         let has_positions = self.events.relation().is_some() || rows.iter().any(|(.., rank)| rank.position.is_some());
         let mut columns = layout(&self.table, &self.target, has_positions)?;
         self.note_gone_columns(&mut columns);
@@ -137,18 +164,24 @@ impl ReadEvents {
         let is_about = |hint: &Hint, rank: &Rank| hint.rows().is_some_and(|rows| rows.contain(*rank));
         let replaces = self.table.options.snapshots == Snapshots::Replace;
         let stale = keying.hints.iter().find(|hint| replaces && matches!(hint, Hint::StaleRows { .. }));
-        let kept = typed.chain(made.iter().zip(encoded)).filter(|(_, rank)| stale.is_none_or(|it| !is_about(it, rank)));
-        let (rows, ranks): (Vec<&TypedRow>, Vec<&Rank>) = kept.unzip();
+        let kept =
+            typed.chain(made.iter().zip(encoded)).filter(|(_, (rank, _))| stale.is_none_or(|it| !is_about(it, rank)));
+        let (rows, (ranks, indices)): (Vec<&TypedRow>, (Vec<&Rank>, Vec<usize>)) = kept.unzip();
+        let was_stored =
+            |key: usize| known.key_states.get(key).is_some_and(|it| it.row.is_some() || !it.marked.is_empty());
+        let mut replaces =
+            Vec::from_iter(indices.into_iter().map(|index| batch.changes[index].key.is_some_and(was_stored)));
+        let marked = self.marked(&marked, &columns, |key| replaces.push(key.is_some_and(was_stored)))?;
         let uncured =
             keying.hints.iter().filter(|hint| ranks.iter().any(|rank| is_about(hint, rank))).cloned().collect();
         let mut ranks = &ranks[..];
         let with_ranks = |batch: RecordBatch| {
-            with_rank(&batch, &columns, ranks.split_off(..batch.num_rows()).unwrap_or_default().iter().copied())
+            with_rank(&batch, &columns, ranks.split_off(..batch.num_rows()).unwrap_or_default().iter().copied(), false)
         };
         let rows = gather(&rows)?.into_iter().map(with_ranks).collect::<Result<_, _>>()?;
         self.encode_deleted(&mut effects);
 
-        let restarts = effects.timeline.ended.iter().skip(epochs);
+        let restarts = effects.timeline.ended.iter().skip(known.timeline.ended.len());
         let restarts = restarts.filter_map(|(head, _)| head.logged.time).map(|time| {
             format!(
                 "the database's log has started over, as after a failover or a restore, so the changes made after {time} \
@@ -160,6 +193,9 @@ impl ReadEvents {
         Ok(Folded {
             notices: restarts.collect(),
             rows,
+            replaces,
+            marked,
+            steps: self.steps(&steps)?,
             effects,
             columns,
             partitions: self.target.partitions.clone(),
@@ -201,7 +237,7 @@ pub(super) fn layout(table: &Destination, target: &Target, has_positions: bool) 
     }
     let mut decoded = target.columns.iter().cloned();
     let stored = table.columns.iter();
-    let stored = stored.filter_map(|column| if is_rank_column(column) { Some(column.clone()) } else { decoded.next() });
+    let stored = stored.filter_map(|column| if table.is_own(column) { Some(column.clone()) } else { decoded.next() });
     let mut columns: Vec<_> = stored.collect();
     columns.extend(decoded);
 
@@ -210,8 +246,10 @@ pub(super) fn layout(table: &Destination, target: &Target, has_positions: bool) 
         (OVERLAP, Type::Long, has_positions),
         (SNAPSHOT, Type::Boolean, has_positions),
         (ARRIVAL, Type::Timestamp, true),
+        (DELETED, Type::Boolean, table.keying.marks_deletes),
     ] {
         match Column::find(&columns, name).map(|index| &columns[index]) {
+            _ if name == DELETED && !is_needed => {}
             Some(found) => ensure!(
                 found.name == name && found.kind == kind && Column::find(&table.columns, name).is_some(),
                 "a keyed table needs the name {name:?} for a column of its own; rename yours"
@@ -228,9 +266,13 @@ pub(super) fn with_rank<'r>(
     rows: &RecordBatch,
     columns: &[Column],
     ranks: impl Iterator<Item = &'r Rank> + Clone,
+    are_deleted: bool,
 ) -> Result<RecordBatch> {
     let values = |column: &Column| {
-        rows.column_by_name(&column.name).cloned().unwrap_or_else(|| rank_values(&column.name, ranks.clone()))
+        rows.column_by_name(&column.name).cloned().unwrap_or_else(|| match &*column.name {
+            DELETED => Arc::new(BooleanArray::from(vec![are_deleted; rows.num_rows()])),
+            name => rank_values(name, ranks.clone()),
+        })
     };
     Ok(RecordBatch::try_new(Arc::new(Schema::new(arrow_fields(columns))), columns.iter().map(values).collect())?)
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::decoder::ReadEvents;
-use super::destination::is_rank_column;
+
 use super::{Action, Body, ChangeEvent, Shape};
 use crate::json::members;
 use crate::merge::ChangeBatch;
@@ -103,7 +103,7 @@ impl ReadEvents {
         let is_the_databases = |column: &Column| {
             let is_derived =
                 self.target.partitions.iter().any(|it| it.derivation.is_some() && it.column == column.name);
-            let is_ours = is_rank_column(column) || [RESCUED, SOURCE, DS, ROW_HASH].contains(&column.name.as_str());
+            let is_ours = self.table.is_own(column) || [RESCUED, SOURCE, DS, ROW_HASH].contains(&column.name.as_str());
             !is_derived && !is_ours && self.table.options.keeps_as_sent(&column.name)
         };
         let was_there = |index: usize| if stored == 0 { first.contains(&index) } else { index < stored };

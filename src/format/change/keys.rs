@@ -203,7 +203,7 @@ impl<'a> Reader<'a> {
             return Err("it is a MongoDB event, and the table's key is not _id; give it a table of its own".to_owned());
         }
         if let Some(action) = change.is_bson().then(|| change.document_action()).flatten() {
-            self.keys.text.extend_from_slice(&mongo::key(&change.document_id()?));
+            self.keys.text.extend_from_slice(&mongo::key(&change.document_id(table)?));
             return Ok(action);
         }
         let event = mongo::read(payload, change.key_fields.as_ref().map(|(fields, _)| &fields[..]))?;
@@ -216,7 +216,7 @@ impl<'a> Reader<'a> {
             Operation::Unusable(why) => Action::Refuse(why),
             Operation::Nothing => Action::Skip,
         };
-        self.keys.text.extend_from_slice(&mongo::key(&mongo::id_text(&event.id, table.keying.whole_ids)));
+        self.keys.text.extend_from_slice(&mongo::key(&mongo::key_text(&event.id, table)?));
         Ok(action)
     }
 
@@ -229,7 +229,11 @@ impl<'a> Reader<'a> {
             Body::Delete(before) => (before.as_ref(), None),
             _ => (None, None),
         };
-        let converted = change.shape.as_ref().zip(sent).and_then(|(shape, sent)| shape.convert(sent, &table.columns));
+        let converted = change.shape.as_ref().zip(sent).and_then(|(shape, sent)| {
+            let readied =
+                (shape.converts && !options.hash.is_empty()).then(|| options.hash.readied(sent, &[(sent, shape)]));
+            shape.convert(readied.as_deref().unwrap_or(sent), &table.columns, &options.hash)
+        });
         let converted = converted.map(Bytes::from);
         let sent = converted.as_ref().or(sent);
         let shaped = match sent.filter(|_| options.cdc == Cdc::Off && !options.rules.is_empty()) {
@@ -242,14 +246,24 @@ impl<'a> Reader<'a> {
         let keep =
             || sent.filter(|_| options.drop.is_empty()).map_or_else(|| Bytes::copy_from_slice(text), Bytes::clone);
         if !options.is_keyed() {
-            return Ok(Action::Put(keep()));
+            return Ok(Action::Put(if options.hash.is_empty() {
+                keep()
+            } else {
+                options.hash.apply(text)?.into_owned().into()
+            }));
         }
         if names.is_empty() {
             return Err(no_key(text, verb));
         }
-        let mut values = |text, own, is_key| match options.cdc {
-            Cdc::Debezium => converters.read(text, [change.shape.as_ref(), own], is_key),
-            Cdc::Off => Values::as_they_are(text),
+        let mut values = |text, own, is_key| {
+            let mut values = match options.cdc {
+                Cdc::Debezium => converters.read(text, [change.shape.as_ref(), own], is_key),
+                Cdc::Off => Values::as_they_are(text),
+            };
+            if let (Ok(values), false) = (&mut values, options.hash.is_empty()) {
+                values.hash(&options.hash)?;
+            }
+            values
         };
         let mut row = values(text, None, false)?;
         if table.keying.is_keyless() {
@@ -291,10 +305,8 @@ impl<'a> Reader<'a> {
                 (Some(value), _) => key.push(&json::quote(name), &value.json),
                 // A compacted topic's key is often the bare value.
                 (None, Some(bare)) if change.is_tombstone() && change.key_fields.is_none() && names.len() == 1 => {
-                    key.push(
-                        &json::quote(name),
-                        &json::quote(&json::string(bare).unwrap_or(String::from_utf8_lossy(bare))),
-                    );
+                    let value = json::quote(&json::string(bare).unwrap_or(String::from_utf8_lossy(bare)));
+                    key.push(&json::quote(name), &options.hash.field(name, &value, false)?.unwrap_or(value));
                 }
                 (None, _) if verb.is_some() => {
                     return Err(format!(

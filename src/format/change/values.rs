@@ -8,8 +8,10 @@ use foldhash::HashMap;
 
 use super::connect::Shape;
 use super::debezium::DELETED_FLAG;
+use super::hashed::unquoted_number;
 use super::logical::{Decimals, Logical};
 use super::toast;
+use crate::format::Hashing;
 use crate::json::{self, Names, Object};
 use crate::model::{Column, fold_name};
 
@@ -112,6 +114,16 @@ impl<'t> Values<'t> {
 
     pub fn get_any(&self, column: &str, aliases: &[String]) -> Option<&Value<'t>> {
         self.get(column).or_else(|| aliases.iter().find_map(|alias| self.get(alias)))
+    }
+
+    pub fn hash(&mut self, hashing: &Hashing) -> Result<(), String> {
+        for value in self.members.iter_mut().filter(|value| hashing.touches(&value.name())) {
+            let json = if let Cow::Owned(converted) = &value.json { unquoted_number(converted) } else { &value.json };
+            if let Some(hashed) = hashing.field(&value.name(), json, false)? {
+                (value.json, self.is_rewritten) = (hashed.into(), true);
+            }
+        }
+        Ok(())
     }
 
     pub fn add(&mut self, value: &Value<'t>) {

@@ -15,9 +15,9 @@ use arrow_select::interleave::interleave;
 use arrow_select::take::take;
 
 pub use self::migration::Migration;
-use super::DropList;
 use super::change::restored;
 use super::rows::{Certainty, Extras, Refusal, Rows};
+use super::{DropList, Hashing};
 use crate::json::{self, Number};
 use crate::model::{Column, Partition, Type, arrow_fields};
 use crate::schema::{RESCUED, SchemaChanges, SchemaSettings, Target, rescued};
@@ -30,6 +30,7 @@ pub struct Reshape {
     /// The new partitions, whose values must be made or checked.
     partitions: Vec<Partition>,
     drop: DropList,
+    hash: Hashing,
     /// Set if this is all that is done.
     migration: Option<Migration>,
 }
@@ -57,7 +58,19 @@ fn batch(columns: &[Column], values: Vec<ArrayRef>, rows: usize) -> Result<Recor
 
 impl Reshape {
     pub fn new(from: Vec<Column>, to: Vec<Column>, partitions: Vec<Partition>, drop: DropList) -> Self {
-        Self { sources: cast::sources(&from, &to), from, to, partitions, drop, migration: None }
+        Self {
+            sources: cast::sources(&from, &to),
+            from,
+            to,
+            partitions,
+            drop,
+            hash: Hashing::default(),
+            migration: None,
+        }
+    }
+
+    pub fn hashing(self, hash: Hashing) -> Self {
+        Self { hash, ..self }
     }
 
     pub fn migrating(migration: Migration) -> Self {
@@ -77,7 +90,7 @@ impl Reshape {
             });
             let loses_field =
                 self.drop.touches(&to.name) || sources.iter().any(|it| self.drop.touches(&self.from[*it].name));
-            let is_plain = !is_partitioning && (!loses_field || to.name == RESCUED);
+            let is_plain = !is_partitioning && (!loses_field || to.name == RESCUED) && !self.hash.touches(&to.name);
             let sources = if to.name == RESCUED && loses_field { &[] } else { &sources[..] };
             is_plain.then(|| cast::member(rows.columns(), &self.from, sources, to, count))?
         };
@@ -126,6 +139,7 @@ impl Reshape {
             old.iter().partition::<Vec<_>, _>(|index| self.from[**index].notes.wanted_name.is_some());
         for index in others.into_iter().chain(renamed) {
             let into = self.sources.iter().position(|sources| sources.contains(index)).map(|into| &self.to[into].kind);
+            let into = into.filter(|_| !self.hash.touches(&self.from[*index].name));
             let column = cast::with_field_names(&self.from[*index], into.or(Some(&self.from[*index].kind)));
             values.push(cast::relabelled(take(rows.column(*index), &indices, None)?, &column)?);
             spelled.push(column);
@@ -141,6 +155,7 @@ impl Reshape {
         for line in &lines {
             let record = restored(line);
             let record = self.drop.try_apply(&record).map_err(|why| anyhow!("a row cannot lose its field: {why}"))?;
+            let record = self.hash.apply(&record).map_err(|why| anyhow!("a row cannot be hashed: {why}"))?;
             decoded.take_cells();
             match decoded.push(&record, &Extras::default()) {
                 Ok(()) => {}

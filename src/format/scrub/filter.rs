@@ -5,15 +5,15 @@ use std::borrow::Cow;
 
 use serde_json::Value;
 
-use super::DropList;
 use super::paths::{Naming, Paths, enter, last_names};
 use super::removed::Removed;
 use super::unparsed::{has_word, is_clean, names_field};
 use super::wrappers::{Role, Wrapper};
+use super::{DropList, HashKey};
 use crate::json::{Member, items, members, quote, string, values};
 use crate::model::MAX_DEPTH;
 
-const UNCERTAIN: &str = "a string in it names a field of --drop, and is not plain, valid JSON that the field can be \
+pub(super) const UNCERTAIN: &str = "a string in it names a field of --drop or --hash, and is not plain, valid JSON that the field can be \
                          taken out of; correct it at its producer, or drop the whole string";
 
 /// The text may hold a dropped field that cannot be taken out.
@@ -47,6 +47,8 @@ pub(super) struct Filter<'d> {
     drop: &'d DropList,
     layout: Layout,
     pub removed: Removed,
+    /// Set if the fields are hashed and not dropped, with whether their hashes are tagged.
+    key: Option<(&'d HashKey, bool)>,
 }
 
 /// What becomes of a member or an item.
@@ -66,12 +68,7 @@ impl From<Option<Vec<u8>>> for Fate {
 impl DropList {
     /// The record without the dropped fields. Fails with words for a dead letter, which quote none of it.
     pub fn try_apply<'a>(&self, record: &'a [u8]) -> Result<Cow<'a, [u8]>, String> {
-        if self.is_empty() {
-            return Ok(record.into());
-        }
-        let mut filter = Filter::new(self, Layout::Record);
-        let edited = filter.object(record, &members(record)?, &filter.scope(Role::Record));
-        Ok(edited.map_err(|Uncertain| UNCERTAIN)?.map_or(record.into(), Cow::Owned))
+        Filter::new(self, Layout::Record).record(record)
     }
 
     /// As `try_apply`, for a record that has passed that. Any other gives no text, and so no row.
@@ -98,7 +95,35 @@ impl DropList {
 
 impl<'d> Filter<'d> {
     pub fn new(drop: &'d DropList, layout: Layout) -> Self {
-        Self { drop, layout, removed: Removed::default() }
+        Self { drop, layout, removed: Removed::default(), key: None }
+    }
+
+    pub fn hashing(self, key: Option<(&'d HashKey, bool)>) -> Self {
+        Self { key, ..self }
+    }
+
+    /// One like it that has taken nothing out yet.
+    pub fn with_layout(&self, layout: Layout) -> Self {
+        Self::new(self.drop, layout).hashing(self.key)
+    }
+
+    #[inline]
+    pub fn record<'a>(&mut self, record: &'a [u8]) -> Result<Cow<'a, [u8]>, String> {
+        if self.drop.is_empty() {
+            return Ok(record.into());
+        }
+        let edited = self.object(record, &members(record)?, &self.scope(Role::Record));
+        Ok(edited.map_err(|Uncertain| UNCERTAIN)?.map_or(record.into(), Cow::Owned))
+    }
+
+    /// One field of a record. Its name may be a MongoDB path.
+    pub fn field(&mut self, name: &str, value: &[u8]) -> Edited {
+        let scope = Scope { paths: self.drop.paths().collect(), naming: Naming::Mongo, ..self.scope(Role::Field) };
+        Ok(match self.member(&Member { name: name.into(), quoted: &[], value }, Role::Field, None, &scope)? {
+            Fate::Kept => None,
+            Fate::Replaced(json) => Some(json),
+            Fate::Dropped => Some(b"null".to_vec()),
+        })
     }
 
     fn scope(&self, role: Role) -> Scope<'d> {
@@ -220,7 +245,8 @@ impl<'d> Filter<'d> {
             None if is_events && scope.layout == Layout::Unknown => Vec::new(),
             None => {
                 self.removed.add(field.value);
-                return Ok(Fate::Dropped);
+                let Some((key, is_tagged)) = self.key else { return Ok(Fate::Dropped) };
+                return key.of_value(field.value, is_tagged, scope.depth).map(Fate::Replaced);
             }
         };
         let layout = if is_events { Layout::Record } else { scope.layout };

@@ -1,10 +1,11 @@
-//! `--drop`: keeps fields out of everything that is stored or said.
+//! `--drop` and `--hash`: keep fields' values out of everything that is stored or said.
 //!
 //! A record loses them before anything else sees it, so they reach no column and no error. Every
 //! dead letter passes through [`scrub_letter`]. What cannot be scrubbed with certainty is withheld:
 //! the letter then has its place, size and cause, and no bytes.
 
 mod filter;
+mod hash;
 mod paths;
 mod pieces;
 mod removed;
@@ -16,6 +17,7 @@ use memchr::memmem;
 
 pub use self::filter::Layout;
 use self::filter::{Filter, Uncertain};
+pub use self::hash::{HashKey, Hashing};
 pub use self::paths::DropList;
 pub use self::pieces::{DroppedValues, may_be_nested};
 pub use self::schema::prune as prune_schema;
@@ -24,14 +26,23 @@ use super::unpack::unframed;
 use crate::json::{Object, members, values};
 use crate::model::{DeadLetter, Format, MAX_RECORD_BYTES};
 
-pub const WITHHELD: &str = "its bytes are withheld, since they may hold a field of --drop or a table that is left out; \
+pub const WITHHELD: &str = "its bytes are withheld, since they may hold a field of --drop or --hash, or a table that is left out; \
     send it again, or write it into the letter's bytes and redrive (--on-bad-record fail leaves such a record at its source)";
 const AT_EVERY_DEPTH: &str = "the names of --drop were taken out at every depth, since its layout is not known";
 
 /// Takes the dropped fields out of a letter's bytes, key, attributes and error.
 pub fn scrub_letter(letter: &mut DeadLetter, drop: &DropList, layout: Layout) {
+    filter_letter(letter, drop, &Filter::new(drop, layout), layout)
+}
+
+/// As [`scrub_letter`], and leaves tagged hashes in their place.
+pub fn hash_letter(letter: &mut DeadLetter, hashing: &Hashing, layout: Layout) {
+    filter_letter(letter, &hashing.fields, &hashing.filter(layout, true), layout)
+}
+
+fn filter_letter(letter: &mut DeadLetter, drop: &DropList, like: &Filter, layout: Layout) {
     let layout = if members(&letter.bytes).is_ok() { layout } else { Layout::Unknown };
-    let mut filter = Filter::new(drop, layout);
+    let mut filter = like.with_layout(layout);
     let is_whole = letter.size <= MAX_RECORD_BYTES as u64;
     let scrubbed = if is_whole { filter.scrub(&letter.bytes, Role::Record) } else { Err(Uncertain) };
     // Only a record that was read shows which values its message must not repeat.
@@ -45,7 +56,7 @@ pub fn scrub_letter(letter: &mut DeadLetter, drop: &DropList, layout: Layout) {
             Ok(_) => {
                 // A value that the record still has is another field's too.
                 let is_kept = |value: &[u8]| scrubbed.as_ref().is_ok_and(|kept| memmem::find(kept, value).is_some());
-                let kept = Filter::new(drop, Layout::Unknown).scrub(unframed(&key, Format::Json), Role::Label).ok();
+                let kept = like.with_layout(Layout::Unknown).scrub(unframed(&key, Format::Json), Role::Label).ok();
                 let fields = kept.as_deref().and_then(|kept| members(kept).ok()).unwrap_or_default();
                 let repeats = fields.iter().any(|field| filter.removed.is_in(field.value) && !is_kept(field.value));
                 kept.filter(|_| !repeats)
@@ -66,7 +77,7 @@ pub fn scrub_letter(letter: &mut DeadLetter, drop: &DropList, layout: Layout) {
     match scrubbed {
         Ok(bytes) if bytes == letter.bytes => {}
         Ok(bytes) => {
-            let mut as_row = Filter::new(drop, Layout::Record);
+            let mut as_row = like.with_layout(Layout::Record);
             if layout == Layout::Unknown
                 && as_row.scrub(&letter.bytes, Role::Record).is_ok()
                 && as_row.removed.count() < filter.removed.count()

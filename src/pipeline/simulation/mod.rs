@@ -4,6 +4,7 @@
 //! `SIMULATION_FIRST_SEED=17 SIMULATION_SEEDS=1 cargo test simulation`.
 
 mod appends;
+mod downstream;
 mod history;
 mod kinesis;
 mod postgres;

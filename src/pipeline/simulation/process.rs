@@ -115,6 +115,8 @@ impl Process {
                     is_visiting: false,
                     on_data_loss: OnDataLoss::Fail,
                 },
+                change_feed: self.decode.keeps_history.then_some(true),
+                history: self.decode.keeps_history.then(|| "history".parse().unwrap()),
                 upkeep: self.upkeep,
                 max_bad_share: None,
                 recipe: Default::default(),

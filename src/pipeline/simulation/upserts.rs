@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::process::{Job, Process, upkeep};
 use super::store::Cloud;
-use super::{queue, run_over_a_week};
+use super::{downstream, queue, run_all, run_over_a_week};
 use crate::format::{Cdc, Envelope, Options};
 use crate::json;
 use crate::model::{Column, Partition, Type};
@@ -34,6 +34,8 @@ struct Database<'a> {
     is_widening: bool,
     rows: BTreeMap<(u64, u64), Value>,
     events: Vec<String>,
+    /// How many rows of each table have been changed.
+    changes: [usize; 3],
     lsn: u64,
     millis: i64,
 }
@@ -41,6 +43,9 @@ struct Database<'a> {
 impl Database<'_> {
     fn emit(&mut self, (table, id): (u64, u64), op: &str, after: Value) {
         let source = json!({"db": "shop", "schema": "public", "table": format!("t{table}"), "lsn": self.lsn, "ts_ms": self.millis});
+        if let Some(changes) = self.changes.get_mut(table as usize).filter(|_| matches!(op, "c" | "u" | "d")) {
+            *changes += 1;
+        }
         let id = self.spell(id);
         let message =
             |value| json!({"topic": format!("pg.public.t{table}"), "key": {"id": id}, "value": value}).to_string();
@@ -79,7 +84,7 @@ impl Database<'_> {
         };
         match (pick(24), self.rows.get(&key).cloned()) {
             (0, _) => {
-                self.rows.retain(|(of, _), _| *of != table);
+                self.changes[table as usize] += self.rows.extract_if(.., |(of, _), _| *of == table).count();
                 return self.emit(key, "t", Value::Null);
             }
             (20..23, _) => return self.emit(key, BROKEN, row),
@@ -131,8 +136,19 @@ pub async fn simulate(cloud: &Cloud) {
     let (tables, is_partial) = (1 + pick(2) * 2, pick(2) == 0);
     let (is_growing, is_selecting, (rows, events)) = (pick(2) == 0, pick(3) == 0, Default::default());
     let (millis, is_widening) = (world.now().millis(), is_growing && pick(3) > 0);
-    let mut database =
-        Database { world, tables, is_partial, is_growing, is_selecting, is_widening, rows, events, lsn: 1000, millis };
+    let mut database = Database {
+        world,
+        tables,
+        is_partial,
+        is_growing,
+        is_selecting,
+        is_widening,
+        rows,
+        events,
+        changes: [0; 3],
+        lsn: 1000,
+        millis,
+    };
     (0..TRANSACTIONS).for_each(|_| database.change());
 
     // A connector that restarts sends its last events again. Whole rows may come in any order too.
@@ -153,6 +169,7 @@ pub async fn simulate(cloud: &Cloud) {
         (pick(2) == 0).then(|| Partition { column: "shard".to_owned(), derivation: None }).into_iter().collect();
     let (fault_rate, deletion_vectors) =
         ([0, 10, 40][pick(3) as usize], (pick(3) == 0).then_some(DeletionVectors::Off));
+    let (keeps_history, marks_deletes) = (pick(3) == 0, pick(4) == 0);
     let process = |name: String, job: Job| Process {
         name,
         job,
@@ -164,6 +181,8 @@ pub async fn simulate(cloud: &Cloud) {
             schema: vec![Column::new("n", Type::Long), Column::new("large", Type::String)],
             envelope: Some(Envelope::Keyed),
             cdc: Cdc::Debezium,
+            keeps_history,
+            marks_deletes,
             ..Options::default()
         },
         address: if tables > 1 { "{table}" } else { "table" },
@@ -181,15 +200,27 @@ pub async fn simulate(cloud: &Cloud) {
         processes.extend((0..writers).map(|_| process(format!("source{source}"), job.clone())));
     }
     processes.extend((0..pick(3)).map(|_| process("redrive".to_owned(), Job::Redrive)));
-    run_over_a_week(cloud, processes).await;
+    // A week's vacuum would take the feed's files.
+    if keeps_history {
+        run_all(cloud, processes).await
+    } else {
+        run_over_a_week(cloud, processes).await
+    }
 
     let mut mirrored = Vec::new();
     for table in 0..tables {
         let folder = if tables > 1 { format!("t{table}") } else { String::new() };
         cloud.finish_rewrite(&folder).await;
+        if keeps_history {
+            downstream::check(cloud, &folder, is_partial.then_some(database.changes[table as usize])).await;
+        }
         for batch in cloud.rows(&folder).await {
             for row in serde_json::Deserializer::from_slice(&json::lines(&batch).unwrap()).into_iter::<Value>() {
                 let mut row = row.unwrap();
+                assert_eq!(row["_deleted"].is_boolean(), marks_deletes);
+                if row["_deleted"] == true {
+                    continue;
+                }
                 row.as_object_mut().unwrap().retain(|name, value| !name.starts_with('_') && !value.is_null());
                 mirrored.push(((table, row["id"].as_f64().unwrap() as u64), with_doubles(row)));
             }

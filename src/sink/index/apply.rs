@@ -1,17 +1,16 @@
 //! Turns the effects of a fold into a commit: which rows stop counting, and what is remembered of them.
 
-use std::collections::BTreeMap;
-
 use anyhow::Result;
 use foldhash::HashMap;
 use roaring::{RoaringBitmap, RoaringTreemap};
 
+use super::downstream::{Downstream, Gone, Rows};
 use super::fetch::UNWRITTEN;
 use super::{KeyIndex, order};
 use crate::delta::markers::{Kind, Marker};
-use crate::delta::{FileWriter, NOTES, Proposal, Scan, Split, Table, WriterLimits, mask};
+use crate::delta::{NOTES, Outlet, Proposal, Scan, Table, WriterLimits, mask};
 use crate::merge::{DeletedRow, Effects, Row};
-use crate::model::{KeyHash, KeyState, OlderRows, Rank, TableField};
+use crate::model::{KeyHash, KeyState, OlderRows, Rank, RowAddress, TableField};
 
 impl KeyIndex {
     /// Adds all but the new rows to a commit. `key_states` are those of `keys` as the table is now,
@@ -22,18 +21,31 @@ impl KeyIndex {
         proposal: &mut Proposal,
         effects: &Effects,
         (keys, key_states): (&[KeyHash], &[KeyState]),
-        parquet_bytes: usize,
+        downstream: &mut Downstream,
     ) -> Result<()> {
         proposal.is_exclusive = true;
-        let mut masked = replaced(effects, key_states);
+        let (mut gone, parquet_bytes) = (Gone::default(), downstream.limits.parquet_bytes);
+        let written = effects.written.iter().map(|key| &key_states[*key]);
+        gone.updated = by_file(written.clone().flat_map(|state| state.row.as_ref().or(state.marked.first())));
+        gone.deleted = replaced(effects, key_states);
+        by_file(written.flat_map(|state| &state.marked))
+            .into_iter()
+            .for_each(|(file, rows)| *gone.deleted.entry(file).or_default() |= rows);
+        gone.swept.extend(effects.purged.clone());
         effects.run.into_iter().for_each(|run| order::stamp_run(proposal, run));
         order::stamp_timeline(proposal, &effects.timeline);
         if let Some((floor, kept)) = effects.truncated {
             let timeline = effects.timeline.clone();
             let truncated = self.index.select(move |entry| floor.beats(timeline.of_stored(entry.rank), kept)).await?;
-            truncated.into_iter().for_each(|(file, rows)| *masked.entry(file).or_default() |= rows);
+            truncated.into_iter().for_each(|(file, rows)| *gone.swept.entry(file).or_default() |= rows);
             order::stamp_truncate(proposal, floor);
         }
+        for (file, rows) in &mut gone.swept {
+            *rows -= &self.files[file].marked;
+            gone.deleted.get(file).into_iter().for_each(|own| *rows -= own);
+        }
+        gone.updated.iter().for_each(|(file, rows)| _ = gone.deleted.entry(*file).and_modify(|all| *all -= rows));
+        let masked = self.tell(proposal, gone, downstream).await?;
         let arrival = effects.arrival.filter(|arrival| Some(*arrival) > Self::latest_arrival(table));
         proposal.stamp(arrival.map(|arrival| (TableField::Arrival, arrival)));
         let markers = self.markers_of(effects, keys, key_states).await?;
@@ -57,17 +69,13 @@ impl KeyIndex {
         }
         let (definition, permit) = (proposal.definition.clone(), self.budgets.workspace.acquire(usize::MAX).await);
         let limits = WriterLimits { arrow_bytes: permit.bytes() / 3, held_bytes: permit.bytes() / 2, parquet_bytes };
-        let new_writer = || FileWriter::new(self.store.clone(), definition.clone(), limits);
         for (file, _, rows) in survivors {
-            let (mut scan, mut writer) =
-                (Scan::new(&self.store, definition.clone(), vec![(file, Some(rows))]), new_writer());
+            let mut scan = Scan::new(&self.store, definition.clone(), vec![(file, Some(rows))]);
+            let mut copies = Outlet::new(self.store.clone(), definition.clone(), limits);
             while let Some(rows) = scan.next().await? {
-                writer.push(Split::new(rows, &definition)?).await?;
-                if writer.is_full() {
-                    proposal.add_files(std::mem::replace(&mut writer, new_writer()).upload().await?);
-                }
+                copies.push(rows).await?;
             }
-            proposal.add_files(writer.upload().await?);
+            proposal.adds.extend(copies.finish().await?);
         }
         Ok(())
     }
@@ -85,6 +93,7 @@ impl KeyIndex {
         for (file, gone) in replaced(effects, key_states) {
             rows.entry(file).and_modify(|rows| *rows -= gone);
         }
+        rows.iter_mut().for_each(|(file, rows)| *rows -= &self.files[file].marked);
         rows.retain(|_, rows| !rows.is_empty());
         Ok(rows)
     }
@@ -135,14 +144,19 @@ impl KeyIndex {
 }
 
 /// The stored rows that changes replace or remove one by one, by their files.
-fn replaced(effects: &Effects, key_states: &[KeyState]) -> BTreeMap<u32, RoaringTreemap> {
-    let mut masked = BTreeMap::from_iter(effects.removed.clone());
-    let states = effects.replaced.iter().map(|key| &key_states[*key]);
-    let mut places: Vec<_> = states.flat_map(|state| state.row.iter().chain(&state.doubles)).copied().collect();
-    places.sort_unstable();
-    for places in places.chunk_by(|a, b| a.file == b.file) {
-        let rows = RoaringBitmap::from_iter(places.iter().map(|place| place.row));
-        *masked.entry(places[0].file).or_default() |= RoaringTreemap::from_bitmaps([(0, rows)]);
-    }
+fn replaced(effects: &Effects, key_states: &[KeyState]) -> Rows {
+    let mut masked =
+        by_file(effects.replaced.iter().flat_map(|key| key_states[*key].row.iter().chain(&key_states[*key].doubles)));
+    effects.removed.iter().for_each(|(file, rows)| *masked.entry(*file).or_default() |= rows);
     masked
+}
+
+fn by_file<'p>(places: impl Iterator<Item = &'p RowAddress>) -> Rows {
+    let mut places: Vec<_> = places.copied().collect();
+    places.sort_unstable();
+    let rows = |places: &[RowAddress]| {
+        let rows = RoaringBitmap::from_iter(places.iter().map(|place| place.row));
+        (places[0].file, RoaringTreemap::from_bitmaps([(0, rows)]))
+    };
+    places.chunk_by(|a, b| a.file == b.file).map(rows).collect()
 }

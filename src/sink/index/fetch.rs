@@ -5,9 +5,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
+use arrow_array::RecordBatch;
 use foldhash::HashMap;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use parquet::arrow::arrow_reader::RowSelection;
+use roaring::RoaringTreemap;
 
 use super::KeyIndex;
 use crate::delta::Table;
@@ -48,6 +51,46 @@ impl KeyIndex {
             anyhow::Ok(rows.into_iter().map(move |row| RowAddress { file, row }).zip(found).collect::<Vec<_>>())
         };
         Ok(stream::iter(files).map(fetch).buffered(PARALLEL_FILES).try_concat().await?.into_iter().collect())
+    }
+
+    /// Some rows of a live file in its order, a batch at a time.
+    pub(super) fn read<'a>(
+        &'a self,
+        file: &'a Add,
+        rows: RoaringTreemap,
+        projection: Projection,
+    ) -> BoxStream<'a, Result<RecordBatch>> {
+        let (path, store) = (object_path(&file.path), self.store.caching(&self.budgets.pages));
+        let place = format!("cannot read {}/{path}", store.name());
+        let open = async move {
+            let builder = parquet_file::open(&store, &path, Some(file.size), Access::Rows).await?;
+            let (total, size) = (builder.metadata().file_metadata().num_rows() as usize, batch_rows(&builder));
+            let ranges = rows.iter().map(|row| row as usize).filter(|row| *row < total).map(|row| row..row + 1);
+            let selection = RowSelection::from_consecutive_ranges(ranges, total);
+            let groups = projection.apply(builder).with_batch_size(size).with_row_selection(selection).build()?;
+            let next = move |(mut groups, mut reader): (parquet_file::Batches, Option<_>)| {
+                let projection = projection.clone();
+                async move {
+                    loop {
+                        let Some(mut group) =
+                            (if reader.is_some() { reader.take() } else { groups.next_row_group().await? })
+                        else {
+                            return anyhow::Ok(None);
+                        };
+                        let (rows, group) = self
+                            .store
+                            .world
+                            .compute(move || Ok((Iterator::next(&mut group).transpose()?, group)))
+                            .await?;
+                        if let Some(rows) = rows {
+                            return Ok(Some((projection.conform(rows, file)?, (groups, Some(group)))));
+                        }
+                    }
+                }
+            };
+            anyhow::Ok(stream::try_unfold((groups, None), next))
+        };
+        open.try_flatten_stream().map_err(move |error| error.context(place.clone())).boxed()
     }
 
     async fn rows_of(

@@ -4,13 +4,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
+use arrow_array::cast::AsArray;
 use futures::{StreamExt, TryStreamExt, stream};
+use roaring::RoaringTreemap;
 
 use super::load::{self, Loading};
 use super::{KeyIndex, Stored};
 use crate::delta::log::actions::{Add, object_path};
+use crate::delta::read::Projection;
 use crate::delta::{Table, Version, mask};
-use crate::model::Column;
+use crate::model::{Column, DELETED};
 
 /// Further behind than this, the list of files is cheaper than the entries.
 const FOLLOWED_VERSIONS: u64 = 200;
@@ -18,6 +21,15 @@ const PARALLEL_OPENS: usize = 8;
 
 /// Each file that has changed, by its path: as it is now, or `None` if it has left the table.
 type Changed = BTreeMap<String, Option<Add>>;
+
+impl Stored {
+    /// Masked ones too.
+    pub(super) fn all(&self) -> RoaringTreemap {
+        let mut rows = RoaringTreemap::new();
+        rows.insert_range(..self.rows);
+        rows
+    }
+}
 
 impl KeyIndex {
     pub(super) async fn follow_files(&mut self, table: &Table) -> Result<()> {
@@ -58,6 +70,7 @@ impl KeyIndex {
         // Columns of keys take several times their size in Parquet on their way into runs.
         let _permit =
             self.budgets.workspace.acquire(unread.iter().map(|(file, ..)| file.size as usize * 8).sum()).await;
+        let slots = Vec::from_iter(unread.iter().map(|(_, slot, _)| *slot));
         let projection = Arc::new(load::projection(table.existing()?, &self.key)?);
         let (store, files, columns) = (&self.store, &mut self.files, &table.existing()?.columns);
         let key = Vec::from_iter(self.key.iter().filter_map(|name| Column::named(columns, name).cloned()));
@@ -66,14 +79,34 @@ impl KeyIndex {
             async move { anyhow::Ok((file, slot, loading.open(store.clone()).await?)) }
         };
         let opened = stream::iter(unread).map(open).buffered(PARALLEL_OPENS).map_ok(|(file, slot, (rows, groups))| {
-            files.insert(slot, Stored { file, rows });
+            files.insert(slot, Stored { file, rows, marked: RoaringTreemap::new() });
             groups
         });
         let mut runs = opened.try_flatten().try_flatten_unordered(store.world.cores());
         while let Some(run) = runs.try_next().await? {
             self.index.insert(run).await?;
         }
+        drop(runs);
+        for slot in slots.into_iter().filter(|_| self.has_marks).collect::<Vec<_>>() {
+            let marked = self.marked_in(&self.files[&slot], table).await?;
+            self.files.entry(slot).and_modify(|stored| stored.marked = marked);
+        }
         if loaded_at_once { self.index.consolidate().await } else { self.index.settle().await }
+    }
+
+    async fn marked_in(&self, stored: &Stored, table: &Table) -> Result<RoaringTreemap> {
+        let projection = Projection::new(
+            table.existing()?.clone(),
+            Vec::from_iter(Column::named(&table.existing()?.columns, DELETED).cloned()),
+        );
+        let (mut batches, mut marked, mut first) =
+            (self.read(&stored.file, stored.all(), projection), RoaringTreemap::new(), 0);
+        while let Some(rows) = batches.try_next().await? {
+            let flags = rows.columns().iter().filter_map(|flags| flags.as_boolean_opt()).flatten();
+            marked.extend((first..).zip(flags).filter(|(_, flag)| *flag == Some(true)).map(|(row, _)| row));
+            first += rows.num_rows() as u64;
+        }
+        Ok(marked)
     }
 
     fn forget(&mut self, path: &str) {

@@ -5,6 +5,7 @@
 
 mod apply;
 mod block;
+mod downstream;
 mod fetch;
 mod files;
 mod load;
@@ -17,7 +18,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use foldhash::HashMap;
+use roaring::RoaringTreemap;
 
+pub use self::downstream::Downstream;
 use self::markers::Markers;
 use self::runs::Index;
 use super::budgets::Budgets;
@@ -57,6 +60,8 @@ impl KeySettings {
 struct Stored {
     file: Add,
     rows: u64,
+    /// Its rows that are marked as deleted.
+    marked: RoaringTreemap,
 }
 
 pub struct KeyIndex {
@@ -72,6 +77,7 @@ pub struct KeyIndex {
     version: Option<Version>,
     /// A sync was cut short, so nothing below can be trusted.
     is_torn: bool,
+    has_marks: bool,
     index: Index,
     files: HashMap<u32, Stored>,
     paths: HashMap<String, u32>,
@@ -93,6 +99,7 @@ impl KeyIndex {
             types: Vec::new(),
             version: None,
             is_torn: false,
+            has_marks: false,
             files: HashMap::default(),
             paths: HashMap::default(),
             markers: Markers::default(),
@@ -122,6 +129,7 @@ impl KeyIndex {
         }
         if self.version != table.version() {
             self.is_torn = true;
+            self.has_marks = table.definition().is_some_and(|table| table.keying.marks_deletes);
             let followed = async {
                 self.follow_files(table).await?;
                 self.timeline = order::timeline(table);
@@ -140,12 +148,21 @@ impl KeyIndex {
         self.index.settle().await
     }
 
+    #[inline]
+    fn is_marked(&self, place: RowAddress) -> bool {
+        self.has_marks && self.files.get(&place.file).is_some_and(|file| file.marked.contains(place.row.into()))
+    }
+
     pub async fn key_states(&self, keys: &[KeyHash]) -> Result<Vec<KeyState>> {
         let mut key_states = vec![KeyState::default(); keys.len()];
         for (key, mut entry) in self.index.find(keys).await? {
             let state = &mut key_states[key];
             entry.rank = self.timeline.of_stored(entry.rank);
             let is_newer = state.rank.is_none_or(|known| entry.rank.follows(known));
+            if entry.kind == Kind::Row && self.is_marked(entry.place()) {
+                state.marked.push(entry.place());
+                entry.kind = Kind::Deleted;
+            }
             match entry.kind {
                 Kind::Row if state.row.is_none() || is_newer => {
                     state.doubles.extend(state.row.replace(entry.place()));
@@ -165,7 +182,7 @@ impl KeyIndex {
         let mut states = vec![KeyState::default(); hashes.len()];
         for (hash, entry) in self.index.find(hashes).await? {
             if matches!(entry.kind, Kind::Row | Kind::Deleted) {
-                let place = (entry.kind == Kind::Row).then(|| entry.place());
+                let place = (entry.kind == Kind::Row).then(|| entry.place()).filter(|place| !self.is_marked(*place));
                 states[hash].equals.push((self.timeline.of_stored(entry.rank), place));
             }
         }

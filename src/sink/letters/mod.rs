@@ -16,7 +16,7 @@ use anyhow::{Result, anyhow, ensure};
 
 pub use self::rows::StoredLetter;
 use crate::delta::log::MissingVersion;
-use crate::delta::log::note::{Ids, LetterNote};
+use crate::delta::log::note::{Ids, SideNote};
 use crate::delta::{Definition, FileWriter, Location, Proposal, Scan, Split, Store, Table, WriterLimits};
 use crate::model::{AppId, Column, DeadLetter, MessageId, OnDataLoss};
 
@@ -144,7 +144,7 @@ impl DeadLetters {
                 Some(format!(r#"{{"numRecords":{}}}"#, letters.len())).filter(|_| definition.partitions.is_empty())
         });
         let consumed = if consumed.is_empty() { None } else { Some(Ids::store(consumed, main.store()).await?) };
-        proposal.note.dead_letters = Some(LetterNote { chain: self.chain.clone(), previous: None, add, consumed });
+        proposal.note.dead_letters = Some(SideNote { chain: self.chain.clone(), previous: None, add, consumed });
         Ok(())
     }
 

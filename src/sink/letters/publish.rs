@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 
 use super::DeadLetters;
 use crate::delta::log::actions::{Add, object_path};
-use crate::delta::log::note::LetterNote;
+use crate::delta::log::note::SideNote;
 use crate::delta::{CommitOutcome, Table, Version};
 use crate::model::{AppId, Positions};
 
@@ -79,7 +79,7 @@ impl DeadLetters {
     }
 
     /// The `txn` of the main table's published notes, and the notes after those, newest first.
-    async fn unpublished(&mut self, main: &Table) -> Result<Option<(AppId, Vec<(Version, LetterNote)>)>> {
+    async fn unpublished(&mut self, main: &Table) -> Result<Option<(AppId, Vec<(Version, SideNote)>)>> {
         let latest = version(main.positions(), &self.chain);
         if latest.is_some() {
             self.check_oldest_file().await?;
@@ -98,8 +98,7 @@ impl DeadLetters {
                     }
                     self.missing(&format!("of version {version} of {}", main.name()))?;
                     // An empty note records that the loss has been accepted.
-                    let empty =
-                        LetterNote { chain: self.chain.clone(), previous: None, add: Vec::new(), consumed: None };
+                    let empty = SideNote { chain: self.chain.clone(), previous: None, add: Vec::new(), consumed: None };
                     notes.push((version, empty));
                     break;
                 };
@@ -111,7 +110,7 @@ impl DeadLetters {
     }
 
     /// `None` if the note or one of its files is gone.
-    async fn note(&self, main: &Table, version: Version) -> Result<Option<LetterNote>> {
+    async fn note(&self, main: &Table, version: Version) -> Result<Option<SideNote>> {
         let Some(note) = main.log.note(version).await?.and_then(|note| note.dead_letters) else { return Ok(None) };
         for add in &note.add {
             if self.store.head(&object_path(&add.path)).await?.is_none() {

@@ -43,7 +43,7 @@ pub struct Settings {
     pub drains: bool,
     /// A few rows are read for `--dry-run`, and the database is left as it was found.
     pub is_sampling: bool,
-    /// Some table has `--where` or `--transform`.
+    /// Some table has `--where`, `--transform` or `--hash`.
     pub has_rules: bool,
     /// The path has placeholders.
     pub has_many_tables: bool,

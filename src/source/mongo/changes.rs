@@ -1,9 +1,9 @@
-//! A change stream: its whole events in order, each with its place.
+//! A change stream: its events in order, each with its place.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use bson::{Bson, Document, RawBsonRef, RawDocument, RawDocumentBuf, doc};
+use bson::{Bson, Document, RawBsonRef, RawDocument, doc};
 use bytes::Bytes;
 use futures::StreamExt;
 use mongodb::options::CursorType;
@@ -32,8 +32,6 @@ pub struct Event<'a> {
     pub key: Option<&'a RawDocument>,
     pub document: Option<&'a RawDocument>,
     pub description: Option<&'a RawDocument>,
-    /// Which fragment of a large event it is, and of how many.
-    fragment: Option<(i32, i32)>,
 }
 
 impl<'a> Event<'a> {
@@ -52,9 +50,7 @@ impl<'a> Event<'a> {
                 ("documentKey", key) => read.key = key.as_document(),
                 ("fullDocument", document) => read.document = document.as_document(),
                 ("updateDescription", description) => read.description = description.as_document(),
-                ("splitEvent", RawBsonRef::Document(split)) => {
-                    read.fragment = Some((split.get_i32("fragment")?, split.get_i32("of")?))
-                }
+
                 _ => {}
             }
         }
@@ -83,11 +79,11 @@ pub struct Changes {
     task: JoinSet<()>,
     /// Of the last event that was given, or of the last reply's end.
     pub place: Place,
-    /// What has come of a large event.
-    fragments: RawDocumentBuf,
+
     /// The token of the event that has closed the cursor.
     invalidated: Option<Document>,
-    /// Set while events come with only their keys: the place after which one was too large even to be split.
+    /// Set while events come with only their keys: the place  after which one was too large for a reply. The server's
+    /// own splitting goes by top-level fields, and so cannot help an event whose only large field is its change.
     undescribed: Option<Place>,
 }
 
@@ -101,9 +97,8 @@ impl Changes {
         wait: Duration,
     ) -> Result<Self> {
         let (server, facts, replies) = (server.clone(), facts.clone(), mpsc::channel(1).1);
-        let (task, fragments, invalidated, undescribed) = Default::default();
-        let mut changes =
-            Self { server, facts, filter, wait, replies, task, place: after, fragments, invalidated, undescribed };
+        let (task, invalidated, undescribed) = Default::default();
+        let mut changes = Self { server, facts, filter, wait, replies, task, place: after, invalidated, undescribed };
         changes.resume().await.map(|()| changes)
     }
 
@@ -125,9 +120,8 @@ impl Changes {
         stage.extend(server.db.is_none().then(|| ("allChangesForCluster".to_owned(), true.into())));
         let filter = self.filter.iter().filter(|_| !self.facts.is_documentdb).map(|filter| doc! {"$match": filter});
         let unset = self.undescribed.as_ref().map(|_| doc! {"$project": {"updateDescription": 0, "fullDocument": 0}});
-        let split = self.facts.splits_events().then(|| doc! {"$changeStreamSplitLargeEvent": {}});
-        let pipeline =
-            Vec::from_iter([doc! {"$changeStream": stage}].into_iter().chain(filter).chain(unset).chain(split));
+
+        let pipeline = Vec::from_iter([doc! {"$changeStream": stage}].into_iter().chain(filter).chain(unset));
         let database = server.client.database(server.db.as_deref().unwrap_or("admin"));
         let cursor =
             database.run_cursor_command(doc! {"aggregate": 1, "pipeline": pipeline, "cursor": {"batchSize": 0}});
@@ -135,7 +129,7 @@ impl Changes {
         let mut cursor =
             cursor.batch_size(EVENTS_A_REPLY).max_time(self.wait).batch().await.map_err(|it| server.explain(it))?;
         let (sender, replies) = mpsc::channel(1);
-        (self.replies, self.task, self.fragments) = (replies, JoinSet::new(), RawDocumentBuf::new());
+        (self.replies, self.task) = (replies, JoinSet::new());
         self.task.spawn(async move {
             while let Ok(room) = sender.reserve().await
                 && let Some(reply) = cursor.next().await
@@ -154,9 +148,7 @@ impl Changes {
         }
         loop {
             match (self.replies.recv().await, self.invalidated.take()) {
-                (Some(Err(error)), _)
-                    if code(&error).is_some_and(|code| TOO_LARGE.contains(&code)) && self.undescribed.is_none() =>
-                {
+                (Some(Err(error)), _) if code(&error) == Some(TOO_LARGE) && self.undescribed.is_none() => {
                     self.undescribed = Some(self.place.clone());
                     self.resume().await?;
                 }
@@ -167,23 +159,10 @@ impl Changes {
         }
     }
 
-    /// The event with its place, unless it is behind or is not yet whole. A large one is put together in `whole`.
-    pub fn take<'a>(&mut self, event: RawBsonRef<'a>, whole: &'a mut RawDocumentBuf) -> Result<Option<Event<'a>>> {
+    /// Moves to an event's place, unless that is behind.
+    pub fn take<'a>(&mut self, event: RawBsonRef<'a>) -> Result<Option<Event<'a>>> {
         let damaged = |error| anyhow!("{} sent an event that cannot be read: {error}", self.server.name);
-        let raw = event.as_document().context("an event is no document")?;
-        let mut event = Event::parse(raw).map_err(damaged)?;
-        if let Some((fragment, of)) = event.fragment {
-            let fields = raw.into_iter().map_while(Result::ok);
-            let is_kept = |name: &str| name != "splitEvent" && (name != "_id" || fragment == of);
-            fields
-                .filter(|(name, _)| is_kept(name.as_str()))
-                .for_each(|(name, value)| self.fragments.append(name, value));
-            if fragment < of {
-                return Ok(None);
-            }
-            *whole = std::mem::take(&mut self.fragments);
-            event = Event::parse(whole).map_err(damaged)?;
-        }
+        let event = Event::parse(event.as_document().context("an event is no document")?).map_err(damaged)?;
         if event.kind == "invalidate" {
             self.invalidated = Some(doc! {"_data": event.token});
             return Ok(None);
@@ -201,7 +180,7 @@ impl Changes {
         // The first reply has no events, and `mongos` has none while it waits for a shard.
         let has_no_more = cursor.get_array("nextBatch").is_ok_and(|events| events.is_empty()) && !self.facts.is_sharded;
         let token = cursor.get_document("postBatchResumeToken").and_then(|token| token.get_str("_data"));
-        let token = token.ok().filter(|_| self.fragments.is_empty()).map(token_bytes).transpose()?;
+        let token = token.ok().map(token_bytes).transpose()?;
         if self.facts.is_documentdb {
             self.place.token = token.unwrap_or_else(|| self.place.token.clone());
             return Ok(self.place.position > end || has_no_more);
@@ -227,8 +206,7 @@ impl Changes {
         loop {
             let reply = self.reply().await?;
             for event in reply.doc_slices()? {
-                let mut whole = RawDocumentBuf::new();
-                if let Some(answer) = self.take(event?, &mut whole)?.and_then(|event| judge(&event, &self.place)) {
+                if let Some(answer) = self.take(event?)?.and_then(|event| judge(&event, &self.place)) {
                     return Ok(answer);
                 }
             }

@@ -12,8 +12,7 @@ const NO_SUCH_STREAM: i32 = 136;
 /// Atlas has a code of its own for a missing right.
 const ATLAS_REFUSAL: i32 = 8000;
 const HISTORY_LOST: i32 = 286;
-/// An event is too large for a reply, or one of its fields for a fragment.
-pub const TOO_LARGE: [i32; 2] = [10334, 7182500];
+pub const TOO_LARGE: i32 = 10334;
 /// The server has stepped down, is shutting down, cannot be reached by `mongos`, has lost a cursor or a snapshot, or
 /// has had a collection dropped under a query.
 const PASSING: [i32; 27] = [

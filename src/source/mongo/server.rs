@@ -61,10 +61,6 @@ impl Facts {
         self.version >= [6, 1, 0] && !self.is_documentdb
     }
 
-    pub fn splits_events(&self) -> bool {
-        !self.is_documentdb && (self.version >= [7, 0, 0] || (self.version[..2] == [6, 0] && self.version[2] >= 9))
-    }
-
     pub fn reads_snapshots(&self, is_capped: bool) -> bool {
         !self.is_documentdb && (!is_capped || self.version >= [8, 0, 0])
     }

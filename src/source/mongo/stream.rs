@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use bson::{Document, RawDocument, RawDocumentBuf, doc};
+use bson::{Document, RawDocument, doc};
 use tokio::time::Instant;
 
 use super::changes::{Changes, Event};
@@ -48,8 +48,7 @@ impl Session<'_> {
         loop {
             let reply = changes.reply().await?;
             for event in reply.doc_slices()? {
-                let mut whole = RawDocumentBuf::new();
-                if let Some(event) = changes.take(event?, &mut whole)? {
+                if let Some(event) = changes.take(event?)? {
                     self.take(&event, &changes.place, &mut entries, &mut last).await?;
                 }
             }

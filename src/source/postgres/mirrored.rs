@@ -156,7 +156,7 @@ impl Mirrored {
                 now.key.is_empty() && (has_default || is_renamed_or_dropped),
                 "it has no key, and its columns have changed",
             ),
-            (has_rules && has_default, "a new column has a default, which --where or --transform may read"),
+            (has_rules && has_default, "a new column has a default, which --where, --transform or --hash may read"),
         ];
         reasons.into_iter().find_map(|(holds, reason)| holds.then_some(reason))
     }

@@ -69,10 +69,18 @@ impl Copied {
     pub fn new(events: &Events, mut table: Destination) -> Result<Option<Self>> {
         let (Some(first), Some(relation)) = (events.iter().next(), events.relation()) else { return Ok(None) };
         table.keying = table.keying_of(relation)?;
+        table.adopt_marks()?;
         let (options, has_documents) = (&table.options, relation.engine == Engine::Mongo);
         let is_chosen_by_fields = table.shares_options && !(options.schema.is_empty() && table.partitions.is_empty());
-        let needs_text = has_documents && (!options.drop.is_empty() || is_chosen_by_fields);
-        if !options.rules.is_empty() || needs_text || table.keying.key != relation.key {
+        let needs_text = has_documents && (options.hides_fields() || is_chosen_by_fields);
+        // A hashed field's column is inferred.
+        let is_hashed = relation.fields.iter().any(|field| options.hash.touches(&field.name));
+        if !options.rules.is_empty()
+            || options.keeps_history
+            || is_hashed
+            || needs_text
+            || table.keying.key != relation.key
+        {
             return Ok(None);
         }
         table.check_options()?;
@@ -160,6 +168,6 @@ impl Copied {
             return Ok(Err(Hitch::NeedsEvents));
         }
         let rank = Rank { position: event.rank.position, ..self.rank };
-        Ok(Ok((with_rank(&rows, &self.columns, std::iter::repeat_n(&rank, rows.num_rows()))?, remarks)))
+        Ok(Ok((with_rank(&rows, &self.columns, std::iter::repeat_n(&rank, rows.num_rows()), false)?, remarks)))
     }
 }

@@ -69,6 +69,7 @@ impl Destination {
                 source: Some(relation.full_name()),
                 streamed: true,
                 whole_ids: true,
+                marks_deletes: self.keying.marks_deletes,
                 hints: self.keying.hints.clone(),
                 relation: Some(relation.id),
                 ..Keying::default()
@@ -109,6 +110,7 @@ impl Destination {
             hints: self.keying.hints.clone(),
             relation: Some(relation.id),
             numbers,
+            marks_deletes: self.keying.marks_deletes,
             ..Keying::default()
         };
         Ok(if keying == self.keying { keying } else { Keying { seen: Some(relation.seen), ..keying } })
@@ -131,8 +133,8 @@ impl Destination {
         let options = &self.options;
         options.rules.is_empty()
             && !self.keying.is_keyless()
-            && (options.drop.is_empty() || relation.engine == Engine::Postgres)
-            && (options.drop.is_empty() || relation.fields.iter().all(|field| !options.drop.touches(&field.name)))
+            && (!options.hides_fields()
+                || (relation.engine == Engine::Postgres && relation.fields.iter().all(|it| !options.hides(&it.name))))
     }
 
     /// Makes a delete and a create of each change of key, and spells the events that must be text.

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::format::bson::{DAMAGED, canonical, hex, parts};
 use crate::format::change::mongo::{self, ID, Patch, id_text, plain};
-use crate::format::change::{Action, Body, ChangeEvent, Sent};
+use crate::format::change::{Action, Body, ChangeEvent, Destination, Sent};
 use crate::format::rows::{Extras, Refusal, Rows};
 use crate::json::{Object, quote};
 use crate::model::{Column, Engine, Operation, Type};
@@ -75,8 +75,12 @@ impl ChangeEvent {
         self.batch.bytes(self.message())
     }
 
-    pub(in crate::format::change) fn document_id(&self) -> Result<String, String> {
-        Ok(parts(self.bson()).and_then(|(first, _)| id_of_document(first)).ok_or(DAMAGED)?)
+    pub(in crate::format::change) fn document_id(&self, table: &Destination) -> Result<String, String> {
+        let first = parts(self.bson()).ok_or(DAMAGED)?.0;
+        match table.options.hash.touches(ID) {
+            true => mongo::key_text(&value_of(first.get(ID).ok().flatten().ok_or(DAMAGED)?), table),
+            false => Ok(id_of_document(first).ok_or(DAMAGED)?),
+        }
     }
 
     /// What it does, unless it is spelled as text and that says.

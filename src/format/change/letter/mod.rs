@@ -22,14 +22,36 @@ impl ChangeEvent {
         }
         let sent = &self.sent;
         let layout = if self.style == Some(Style::Rows) { Layout::Record } else { Layout::Unknown };
-        let rejected = Rejected { bytes: &sent.bytes, size: sent.size, why: error, layout };
-        let mut letter = options.letter(&self.place(), rejected, &self.dropped(options));
+        let (readied, key) = self.readied(options).unzip();
+        let rejected =
+            Rejected { bytes: readied.as_deref().unwrap_or(&sent.bytes), size: sent.size, why: error, layout };
+        let place = self.place();
+        let mut letter =
+            options.letter(&place.with_address(key.flatten().as_deref(), None), rejected, &self.dropped(options));
         // A document's key is its `_id`, which is never dropped. It is called `id` there, as a dropped field may be.
-        let has_id = self.style == Some(Style::Documents) && self.key_fields.is_some() && !sent.bytes.is_empty();
-        if has_id && !options.drop.touches(mongo::ID) {
-            letter.key = sent.key.as_deref().map(<[u8]>::to_vec);
+        let has_id = self.style == Some(Style::Documents) && !sent.bytes.is_empty() && !options.drop.touches(mongo::ID);
+        if let Some((fields, _)) = self.key_fields.as_ref().filter(|_| has_id) {
+            letter.key = match options.hash.touches(mongo::ID) {
+                true => mongo::tagged_key(fields, &options.hash),
+                false => sent.key.as_deref().map(<[u8]>::to_vec),
+            };
         }
         DeadLetter { arrival: Some(rank.arrival), ..letter }
+    }
+
+    /// Its bytes and its key, with the fields to be hashed as their columns would have held them.
+    fn readied(&self, options: &Options) -> Option<(Vec<u8>, Option<Vec<u8>>)> {
+        let shape = &**self.shape.as_ref().filter(|_| !options.hash.is_empty() && self.style != Some(Style::Rows))?;
+        let mut rows = match &self.body {
+            Body::Row(row, _) | Body::Delete(Some(row)) => vec![(&row[..], shape)],
+            Body::Replace(after, before) => vec![(&before[..], shape), (&after[..], shape)],
+            _ => Vec::new(),
+        };
+        rows.sort_by_key(|(row, _)| row.as_ptr());
+        let key = self.sent.key.as_ref().zip(self.key_fields.as_ref());
+        let key =
+            key.map(|(key, (fields, own))| options.hash.readied(key, &[(fields, own.as_deref().unwrap_or(shape))]));
+        Some((options.hash.readied(&self.sent.bytes, &rows), key))
     }
 
     /// The fields that are dropped from any table that it may be of.

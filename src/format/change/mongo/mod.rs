@@ -14,7 +14,7 @@ use self::extended::write_plain;
 pub use self::extended::{canonical, id_text, plain};
 pub use self::patch::Patch;
 use super::Destination;
-use crate::format::DropList;
+use crate::format::{Hashing, Options};
 use crate::json::{Object, member, members, quote, spell, string, unquoted};
 use crate::model::{Column, Type, fold_name};
 
@@ -98,7 +98,38 @@ pub fn row_of_value(id: &Value, mut document: Value, table: &Destination) -> Res
         fields.shift_insert(0, ID.to_owned(), id.clone());
     }
     table.options.drop.apply_to_document(&mut document);
-    row(&id_text(id, table.keying.whole_ids), document.to_string().as_bytes())
+    let (hashing, mut text) = (&table.options.hash, Bytes::from(document.to_string()));
+    if !hashing.is_empty() {
+        let mut hashed = Object::default();
+        for field in members(&text)? {
+            hashed
+                .push(field.quoted, hashing.field(&field.name, field.value, false)?.as_deref().unwrap_or(field.value));
+        }
+        text = hashed.finish();
+    }
+    row(&key_text(id, table)?, &text)
+}
+
+/// The `_id` column's text for a canonical id.
+pub fn key_text(id: &Value, table: &Destination) -> Result<String, String> {
+    let (hashing, whole_ids) = (&table.options.hash, table.keying.whole_ids);
+    if !hashing.touches(ID) {
+        return Ok(id_text(id, whole_ids));
+    }
+    // Only a string has quotes, so that ids of different types stay apart.
+    if let Some((hash, is_text)) = hashing.id(id) {
+        return Ok(if is_text { format!("\"{hash}\"") } else { hash });
+    }
+    let hashed =
+        hashing.field(ID, id.to_string().as_bytes(), false)?.and_then(|json| serde_json::from_slice(&json).ok());
+    Ok(id_text(hashed.as_ref().unwrap_or(id), whole_ids))
+}
+
+/// A message's key for a dead letter, if its id is hashed.
+pub fn tagged_key(key: &[u8], hashing: &Hashing) -> Option<Vec<u8>> {
+    let id = string(member(&members(key).ok()?, "id")?)?;
+    let tagged = hashing.field(ID, id.trim().as_bytes(), true).ok()?.unwrap_or(id.as_bytes().to_vec());
+    Some([b"{\"id\":", &quote(&String::from_utf8_lossy(&tagged))[..], b"}"].concat())
 }
 
 /// The row for a document's compact canonical JSON, from which nothing is to be dropped.
@@ -140,10 +171,12 @@ pub fn document_in(row: &[u8]) -> Option<Cow<'_, str>> {
 /// The row for a stored document after an update. `None` if its database must be asked.
 pub fn patched(
     id: &str,
-    (patch, is_exact): (&Patch, bool),
+    (mut patch, is_exact): (Patch, bool),
     stored: &str,
-    drop: &DropList,
+    options: &Options,
 ) -> Result<Option<Bytes>, String> {
+    let drop = &options.drop;
+    patch.hash(&options.hash)?;
     let is_as_written =
         stored.starts_with("{\"_id\":") && !stored.starts_with("{\"_id\": ") && !stored.contains(['\n', '\t', '\r']);
     let stored = match is_as_written {

@@ -11,6 +11,7 @@ use serde_json::{Map, Value};
 
 use super::extended::{as_long, canonical, is_document};
 use super::inner;
+use crate::format::Hashing;
 use crate::format::bson::{self as raw, MAX_DEPTH};
 use crate::json::{items, members, spell};
 
@@ -109,6 +110,13 @@ impl Patch {
             }
         }
         Ok(patch)
+    }
+
+    pub fn hash(&mut self, hashing: &Hashing) -> Result<(), String> {
+        for (path, value) in self.updated.iter_mut().filter(|_| !hashing.is_empty()) {
+            hashing.field(&path.join("."), value, false)?.into_iter().for_each(|hashed| *value = hashed);
+        }
+        Ok(())
     }
 
     /// A number `is_exact` if its type is known. `None` if the update could mean two of the document's fields.
