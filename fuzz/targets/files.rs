@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 use super::avro;
 use super::harness::{Job, choose, count_rows, files_under, for_jobs, gzip, with_store, zstd};
 use crate::pipeline::Intent;
-use crate::source::file::Files;
+use crate::source::file::{Files, Input, Reading};
 
 static JOBS: LazyLock<Vec<Job>> =
     LazyLock::new(|| ["t", "t|--format=raw", "t|--format=avro", "t|--on-bad-record=fail"].map(Job::new).into());
@@ -16,13 +16,9 @@ pub fn run(input: &[u8]) {
     with_store(async |store| {
         let ingest = async |bytes| {
             std::fs::write(&file, bytes).unwrap();
-            let source = Files::new(
-                file.path().into(),
-                "default".to_owned(),
-                job.config.table.decode.format,
-                store.world.clone(),
-                Arc::default(),
-            );
+            let reading = Reading { format: Some(job.config.table.decode.format), ..Reading::default() };
+            let input = Input { root: file.path().into(), glob: None, pipeline: "default".into(), reading };
+            let source = Files::new(input, store.clone(), Arc::default());
             job.run(&store, source, intent).await
         };
         if intent == Intent::Rehearse {

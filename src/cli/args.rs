@@ -73,6 +73,7 @@ const INGEST_EXAMPLES: &str = "Examples:
   alluvium ingest orders.jsonl lake/orders
   alluvium ingest exports/ s3://lake/orders --partition-by 'day=date(placed_at)'
   alluvium ingest postgres://app@db/shop 's3://lake/{schema}/{table}'
+  alluvium ingest 's3://exports/orders/*.csv' s3://lake/orders --drain
   alluvium ingest mongodb://db/shop 's3://lake/{table}'
   alluvium ingest sqs://orders s3://lake/orders --envelope sns
   alluvium ingest kinesis://clicks s3://lake/clicks --from latest --metrics 127.0.0.1:9464
@@ -93,13 +94,13 @@ const REWRITE_EXAMPLES: &str = "Examples:
 
 #[derive(Args)]
 pub struct Ingest {
-    /// A file, a folder, - for standard input, a queue (sqs://NAME, its URL or its ARN),
+    /// A file, a folder or a pattern, - for standard input, objects (s3://BUCKET/PREFIX), a queue (sqs://NAME, its URL or its ARN),
     /// streams (kinesis://NAME[,...] or an ARN), topics (kafka://HOST:PORT[,...]/TOPIC[,...]), or a
     /// database (postgres://USER@HOST/DATABASE or mongodb://HOST/DATABASE)
     #[arg(value_parser = OsStringValueParser::new().try_map(Address::parse))]
     pub source: Address,
 
-    /// A folder or s3://bucket/prefix, created if absent. With {topic}, {db}, {schema} or {table}
+    /// A folder or s3://bucket/prefix, created if absent. With {topic}, {db}, {schema}, {table} or {route}
     /// in it, many tables
     pub table: crate::sink::Address,
 

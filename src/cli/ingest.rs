@@ -35,7 +35,7 @@ impl Ingest {
     pub async fn open(&self, mut config: Config, session: &Session, stop: CancellationToken) -> Result<Pipeline> {
         // Before the source takes its share out.
         allocator::bound(config.memory.0);
-        let source = self.stream.open(&self.source, &self.table, &mut config, session).await?;
+        let source = self.stream.open(&self.source, (&self.table, &self.pipeline), &mut config, session).await?;
         let tables = session.open(&self.table, &self.pipeline, &config).await?;
         self.stream.check_beginning(&self.source, &tables).await?;
         session.pipeline(config, tables, source, &self.pipeline, stop).await

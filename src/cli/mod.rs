@@ -38,7 +38,7 @@ pub use self::options::{PipelineOptions, UpkeepOptions};
 pub use self::redact::redact;
 pub use self::report::details;
 pub use self::session::Session;
-pub use self::source::{Address as SourceAddress, SourceOptions};
+pub use self::source::{Address as SourceAddress, SourceOptions, object_settings};
 
 #[cfg(any(test, feature = "fuzz"))]
 pub use self::{args::Ingest, run::parse as parse_pipelines};

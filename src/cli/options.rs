@@ -6,35 +6,52 @@ use std::time::Duration;
 
 use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgAction, Args};
+use encoding_rs::Encoding;
 
 use super::recipe::{self, Written};
 use super::values::{choice, duration, flush_size, memory, prices};
 use super::{SourceOptions, ddl};
 use crate::delta::Location;
+use crate::format::csv::Hints;
 use crate::format::{
-    self, Cdc, Decimals, DropList, Envelope, Expression, HashKey, Hashing, OnBadRecord, Pattern, Rules, Snapshots,
-    Transform,
+    self, AwsDialect, Cdc, Decimals, DropList, Envelope, Expression, HashKey, Hashing, OnBadRecord, Pattern, Rules,
+    Snapshots, Transform,
 };
 use crate::meter::Prices;
-use crate::model::{Column, DateOrder, Format, OnDataLoss, Partition, Recipe, TimeUnit, column_name, fold_name};
+use crate::model::{
+    Column, DateOrder, DecimalMark, Format, OnDataLoss, Partition, Recipe, TimeUnit, Type, column_name, fold_name,
+};
 use crate::pipeline::{Cadence, Config, FlushPolicy, Memory, Selection};
 use crate::schema::{Rename, SchemaChanges};
 use crate::sink::{Address, DeletionVectors, KeySettings, Period, Schedule, TableOptions};
+use crate::source::file::Reading;
 
 // An alias hides the `Vec` from clap, which would take it for an option that repeats.
 pub type Columns = Vec<Column>;
 pub type Partitions = Vec<Partition>;
-type Wrapper = Option<Envelope>;
+type Envelopes = Vec<Envelope>;
+/// `None` for Debezium's.
+type Dialect = Option<AwsDialect>;
 
-const ENVELOPES: [(&str, Wrapper); 7] = [
-    ("sns", Some(Envelope::Sns)),
-    ("records", Some(Envelope::Records)),
-    ("sns,records", Some(Envelope::RecordsInSns)),
-    ("cloudwatch-logs", Some(Envelope::CloudWatchLogs)),
-    ("keyed", Some(Envelope::Keyed)),
-    ("connect", Some(Envelope::Connect)),
-    ("none", None),
+const ENVELOPES: [(&str, Envelope); 6] = [
+    ("sns", Envelope::Sns),
+    ("eventbridge", Envelope::EventBridge),
+    ("records", Envelope::Records),
+    ("cloudwatch-logs", Envelope::CloudWatchLogs),
+    ("keyed", Envelope::Keyed),
+    ("connect", Envelope::Connect),
 ];
+
+const FORMATS: [(&str, Format); 5] = [
+    ("json", Format::Json),
+    ("csv", Format::Csv),
+    ("parquet", Format::Parquet),
+    ("avro", Format::Avro),
+    ("raw", Format::Raw),
+];
+
+const CHANGES: [(&str, Option<AwsDialect>); 3] =
+    [("debezium", None), ("dms", Some(AwsDialect::Dms)), ("dynamodb", Some(AwsDialect::DynamoDb))];
 
 const SCHEMA_CHANGES: [(&str, SchemaChanges); 4] = [
     ("follow", SchemaChanges::Follow),
@@ -54,14 +71,31 @@ pub struct PipelineOptions {
     #[arg(long, default_value = "default", value_parser = NonEmptyStringValueParser::new())]
     pub name: String,
 
-    /// raw keeps each message's bytes in the column `value`. gzip and zstd need no option
-    #[arg(long, help_heading = "Decoding", default_value = "json", value_parser = choice(&[("json", Format::Json), ("avro", Format::Avro), ("raw", Format::Raw)]))]
-    format: Format,
+    /// raw keeps each message's bytes in the column `value`. gzip and zstd need no option [default:
+    /// by a file's suffix, else json]
+    #[arg(long, help_heading = "Decoding", value_parser = choice(&FORMATS))]
+    format: Option<Format>,
 
-    /// What to unwrap: an SNS notification, a row for each item of `Records`, a row for each of
-    /// CloudWatch's log events, lines of {"topic","key","value"}, or Kafka Connect's {"schema","payload"}
-    #[arg(long, help_heading = "Decoding", value_name = "KIND", value_parser = choice(&ENVELOPES))]
-    envelope: Option<Wrapper>,
+    /// What stands between CSV's cells, such as ';' or tab [default: from the header]
+    #[arg(long, help_heading = "Decoding", value_name = "SIGN", value_parser = delimiter)]
+    delimiter: Option<u8>,
+
+    /// How CSV's 1,234 is read [default: by the file's other numbers]
+    #[arg(long, help_heading = "Decoding", value_name = "MARK", value_parser = choice(&[("point", DecimalMark::Point), ("comma", DecimalMark::Comma)]))]
+    decimal_mark: Option<DecimalMark>,
+
+    /// Of JSON and CSV, such as windows-1252 [default: the byte order mark's, else UTF-8]
+    #[arg(long, help_heading = "Decoding", value_name = "LABEL", value_parser = encoding)]
+    encoding: Option<&'static Encoding>,
+
+    /// What to unwrap, from the outside in: sns, eventbridge, records (each item of `Records`),
+    /// cloudwatch-logs, keyed ({"topic","key","value"}), connect ({"schema","payload"}), or none
+    #[arg(long, help_heading = "Decoding", value_name = "KINDS", value_parser = envelopes)]
+    envelope: Option<Envelopes>,
+
+    /// Send each record to the table that this names, as {route} in the path
+    #[arg(long, help_heading = "Decoding", value_name = "JMESPATH", value_parser = Expression::parse)]
+    route: Option<Expression>,
 
     /// Types for the named columns, such as 'id long, total decimal(12,2)'. The rest are inferred
     #[arg(long, help_heading = "Decoding", value_name = "COLUMNS", value_parser = ddl::columns)]
@@ -125,14 +159,18 @@ pub struct PipelineOptions {
     metadata: bool,
 
     /// Apply change events, in place of appending
-    #[arg(long, help_heading = "Upserts", value_name = "KIND", value_parser = choice(&[("debezium", Cdc::Debezium)]))]
-    cdc: Option<Cdc>,
+    #[arg(long, help_heading = "Upserts", value_name = "KIND", value_parser = choice(&CHANGES))]
+    cdc: Option<Dialect>,
 
     /// The columns that identify a row. Without --cdc, the last message for a key wins [default:
     /// with --cdc, the message key's fields]
     #[arg(long, help_heading = "Upserts", value_name = "COLUMNS", value_delimiter = ',')]
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     key: Vec<String>,
+
+    /// With --key, the record with the greatest integer, date or time in this column wins
+    #[arg(long, help_heading = "Upserts", value_name = "COLUMN", value_parser = NonEmptyStringValueParser::new())]
+    order_by: Option<String>,
 
     /// replace has a finished snapshot remove the rows that it lacks. merge only reports them
     #[arg(long, help_heading = "Upserts", default_value = "merge", value_name = "MODE")]
@@ -228,6 +266,31 @@ pub struct UpkeepOptions {
     dead_letter_retention: Option<Duration>,
 }
 
+fn envelopes(text: &str) -> Result<Envelopes, String> {
+    let kind =
+        |name: &str| ENVELOPES.iter().find(|(known, _)| known.eq_ignore_ascii_case(name.trim())).map(|(_, kind)| *kind);
+    let kinds = text.split(',').filter(|_| !text.eq_ignore_ascii_case("none")).map(kind).collect::<Option<Vec<_>>>();
+    let kinds =
+        kinds.ok_or_else(|| format!("write none, or some of {}", ENVELOPES.map(|(name, _)| name).join(", ")))?;
+    match kinds.iter().rev().skip(1).any(|kind| *kind == Envelope::Connect) {
+        true => Err("connect holds the record itself, so it comes last".to_owned()),
+        false => Ok(kinds),
+    }
+}
+
+fn delimiter(text: &str) -> Result<u8, String> {
+    match (text, text.as_bytes()) {
+        ("tab" | "\\t", _) => Ok(b'\t'),
+        (_, [sign]) if !matches!(sign, b'"' | b'\r' | b'\n') => Ok(*sign),
+        _ => Err("write one ASCII sign, or tab".to_owned()),
+    }
+}
+
+fn encoding(label: &str) -> Result<&'static Encoding, String> {
+    Encoding::for_label_no_replacement(label.as_bytes())
+        .ok_or_else(|| "write a label such as windows-1252, shift_jis or utf-16le".to_owned())
+}
+
 fn glue_database(text: &str) -> Result<String, String> {
     let is_name = |name: &&str| {
         (1..256).contains(&name.len()) && name.chars().all(|it| it.is_ascii_alphanumeric() || "_-".contains(it))
@@ -267,22 +330,46 @@ impl UpkeepOptions {
 impl PipelineOptions {
     /// For sqs-ingest's `UNWRAP_SNS_ENVELOPE`.
     pub fn unwrap_records_in_sns(&mut self) {
-        self.envelope = Some(Some(Envelope::RecordsInSns));
+        self.envelope = Some(vec![Envelope::Sns, Envelope::Records]);
         self.written.0.options.insert("envelope".to_owned(), vec!["sns,records".to_owned()]);
     }
 
     /// For a database as the source. Its dead letters are spelled as Debezium's events, so a redrive reads them as such.
     pub fn take_changes(&mut self) {
-        self.cdc = Some(Cdc::Debezium);
+        self.cdc = Some(None);
         self.written.0.options.insert("cdc".to_owned(), vec!["debezium".to_owned()]);
     }
 
     /// What a database as the source has no use for, and would seem to have obeyed.
     pub fn conflict_with_database(&self) -> Option<&'static str> {
-        let decodes =
-            self.format != Format::Json || self.envelope.flatten().is_some() || self.schema_registry.is_some();
+        let decodes = self.format.is_some_and(|format| format != Format::Json)
+            || self.has_envelopes()
+            || self.schema_registry.is_some();
         decodes.then_some("a database gives typed rows; leave out --format, --envelope and --schema-registry")
     }
+
+    fn has_envelopes(&self) -> bool {
+        self.envelope.as_ref().is_some_and(|kinds| !kinds.is_empty())
+    }
+
+    /// How files and objects are read.
+    pub fn reading(&self) -> Reading {
+        let texts = self
+            .schema
+            .iter()
+            .flatten()
+            .filter(|column| column.kind == Type::String)
+            .map(|column| fold_name(&column.name));
+        let csv = Hints {
+            delimiter: self.delimiter,
+            date_order: self.date_order,
+            decimal_mark: self.decimal_mark,
+            texts: texts.collect(),
+        };
+        let is_csv = self.delimiter.is_some().then_some(Format::Csv);
+        Reading { format: self.format.or(is_csv), encoding: self.encoding.filter(|it| *it != encoding_rs::UTF_8), csv }
+    }
+
     /// These, with what decides the rows taken from a recipe.
     pub fn with_recipe(&self, recipe: &Recipe) -> anyhow::Result<Self> {
         Ok(Self {
@@ -307,7 +394,7 @@ impl PipelineOptions {
     pub fn cure_for(&self, error: &str) -> &'static str {
         if self.schema_changes == Some(SchemaChanges::Ignore) && error.contains("--schema-changes add") {
             " --schema-changes follow"
-        } else if self.envelope.flatten().is_some() && error.contains("--envelope") {
+        } else if self.has_envelopes() && error.contains("--envelope") {
             " --envelope none"
         } else {
             ""
@@ -328,19 +415,33 @@ impl PipelineOptions {
         };
         let needs_json = !self.drop.is_empty()
             || !self.hash.is_empty()
-            || self.envelope.flatten().is_some()
+            || self.route.is_some()
+            || self.has_envelopes()
             || self.cdc.is_some()
             || !self.key.is_empty()
             || !self.transform.is_empty()
             || self.filter.is_some();
         let conflicts = [
             (
-                self.format == Format::Raw && needs_json,
+                self.format == Some(Format::Raw) && needs_json,
                 "--format raw keeps the bytes as they are, so it cannot be used with --drop, --hash, --envelope, --cdc, --key, --transform or --where",
             ),
             (
                 self.cdc.is_none() && table.template.as_ref().is_some_and(|template| template.needs_events()),
                 "{db}, {schema} and {table} come from change events; pass --cdc debezium, or use {topic}",
+            ),
+            (
+                self.route.is_some() != table.template.as_ref().is_some_and(|template| template.needs_routes())
+                    || (self.route.is_some() && self.cdc.is_some()),
+                "--route and {route} in the table's path go together, and without --cdc",
+            ),
+            (
+                self.route.iter().any(|route| !route.reads(&hashed.union(&DropList::new(&self.drop))).is_empty()),
+                "--route reads a field of --drop or --hash, whose value would be stored in a table's path",
+            ),
+            (
+                self.order_by.is_some() && (self.key.is_empty() || self.cdc.is_some()),
+                "--order-by is for --key without --cdc",
             ),
             (!self.hash.is_empty() && HashKey::from_variable().is_none(), NO_HASH_KEY),
             (
@@ -372,10 +473,18 @@ impl PipelineOptions {
 
     /// `stream` is for a queue or a stream.
     pub fn config(&self, stream: Option<&SourceOptions>) -> Config {
+        let mut envelopes = self.envelope.clone().unwrap_or_default();
+        // Change events are known with and without their schema.
+        envelopes.pop_if(|kind| *kind == Envelope::Connect && self.cdc.is_some());
+        let format = self.format.filter(|format| matches!(format, Format::Avro | Format::Raw)).unwrap_or_default();
         let decode = format::Options {
-            format: self.format,
-            // Change events are known with and without their schema.
-            envelope: self.envelope.flatten().filter(|kind| *kind != Envelope::Connect || self.cdc.is_none()),
+            format,
+            envelope: envelopes.pop(),
+            outer_envelopes: envelopes,
+            encoding: self.reading().encoding.filter(|_| format == Format::Json),
+            route: self.route.clone(),
+            order_by: self.order_by.as_deref().map(column_name),
+            dialect: self.cdc.flatten(),
             renames: self.rename.clone(),
             date_order: self.date_order,
             snapshots: self.snapshots,
@@ -388,7 +497,7 @@ impl PipelineOptions {
             table_drops: Vec::new(),
             metadata: self.metadata,
             on_bad_record: self.on_bad_record,
-            cdc: self.cdc.unwrap_or_default(),
+            cdc: if self.cdc.is_some() { Cdc::Debezium } else { Cdc::Off },
             decimals: self.decimals,
             has_own_key: false,
             is_forced: false,

@@ -8,7 +8,12 @@ use super::options::PipelineOptions;
 use crate::model::Recipe;
 use crate::sink::Address;
 
-const REMEMBERED: [&str; 23] = [
+const REMEMBERED: [&str; 28] = [
+    "delimiter",
+    "decimal-mark",
+    "encoding",
+    "route",
+    "order-by",
     "hash",
     "deletes",
     "history",

@@ -11,11 +11,13 @@ use super::recipe::overlay;
 use super::report::{Report, count, details};
 use super::session::Session;
 use super::signals::stop_on_signal;
+use super::source::object_settings;
 use super::{args, exit_on, exit_with, print, progress, run};
 use crate::model::{Recipe, Timestamp};
 use crate::pipeline::Intent;
 use crate::sink::{Address, DeadLetters, dropped_by_others};
-use crate::source::{Pipelines, Redrive};
+use crate::source::file::objects::{Objects, Settings};
+use crate::source::{Pipelines, Redrive, Source};
 
 /// One pipeline's letters, and the options that they are landed with.
 struct Pass {
@@ -92,17 +94,32 @@ impl args::Redrive {
             own.push((pattern.clone(), options));
         }
         config.add_tables(own);
-        let mut tables = session.open(table, &self.pipeline, &config).await?;
-        tables.adopt_keying();
         let times = self.since.unwrap_or(Timestamp(i64::MIN))..=self.until.unwrap_or(Timestamp(i64::MAX));
-        let source = Box::new(Redrive::new(&tables, times, pipelines));
-        let mut pipeline = session.pipeline(config, tables, source, &self.pipeline, stop).await?;
         let intent = match (self.dry_run, self.discard) {
             (true, _) => Intent::Rehearse,
             (_, true) => Intent::Discard,
             _ => Intent::Land,
         };
-        progress::during(session.meter.clone(), progress::landed, pipeline.run(intent)).await
+        for takes_objects in [false, true] {
+            let mut tables = session.open(table, &self.pipeline, &config).await?;
+            tables.adopt_keying();
+            let mut letters = Redrive::new(&tables, times.clone(), pipelines.clone());
+            letters.takes_objects = takes_objects;
+            if takes_objects && !letters.has_any().await? {
+                break;
+            }
+            let source: Box<dyn Source> = match takes_objects && !self.discard {
+                true => {
+                    let settings =
+                        object_settings(table, &self.pipeline.with_recipe(&recipe)?, &config, None, session).await?;
+                    Box::new(Objects::new(Settings { is_redrive: true, ..settings }, Some(Box::new(letters))))
+                }
+                false => Box::new(letters),
+            };
+            let mut pipeline = session.pipeline(config.clone(), tables, source, &self.pipeline, stop.clone()).await?;
+            progress::during(session.meter.clone(), progress::landed, pipeline.run(intent)).await?;
+        }
+        Ok(())
     }
 }
 

@@ -14,7 +14,7 @@ use serde_json::json;
 use super::log::Version;
 use super::log::actions::{Action, Add, ChangeFile, CommitInfo, Remove};
 use super::log::note::{Horizon, Ids, MessageNote, Note};
-use super::{Definition, IdsToCheck, Table};
+use super::{Definition, IdsToCheck, Ledger, LedgerChange, Table};
 use crate::model::{AppId, MessageId, Positions, TableField};
 use crate::runtime::{Backoff, Safeguard};
 
@@ -33,6 +33,9 @@ pub struct Proposal {
     pub feed: Vec<ChangeFile>,
     /// Each position's value when it was last seen, and its new value.
     pub(super) positions: Vec<(AppId, Option<i64>, i64)>,
+    /// Positions that must still be as they were seen, and are not moved.
+    pub expected: Vec<(AppId, Option<i64>)>,
+    pub ledger: LedgerChange,
     /// `txn` actions that are written whatever their last values were.
     pub(super) stamps: Positions,
     /// It holds only if no other commit comes between.
@@ -100,6 +103,8 @@ impl Table {
             removes: Vec::new(),
             feed: Vec::new(),
             positions: Vec::new(),
+            expected: Vec::new(),
+            ledger: LedgerChange::default(),
             stamps: Positions::new(),
             is_exclusive: false,
             upkeep: None,
@@ -133,6 +138,8 @@ impl Table {
     async fn attempt_until_decided(&mut self, proposal: &Proposal) -> Result<CommitOutcome> {
         let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(2));
         let (mut in_doubt, mut attempt) = (None::<Version>, 0u64);
+        // The ledger that the commit gives, with the manifest that it was made from.
+        let (pipeline, mut next) = (Arc::from(&*proposal.note.pipeline), None::<(i64, Ledger)>);
         loop {
             attempt += 1;
             self.log.confirm().await?;
@@ -159,8 +166,19 @@ impl Table {
             if proposal.upkeep.is_none() {
                 self.warn_of_restore();
             }
+            if !proposal.ledger.is_empty() {
+                let ledger = self.ledger(&pipeline).await?.clone();
+                if !ledger.allows(&proposal.ledger)? && self.world().has(Safeguard::PositionFence) {
+                    return Ok(CommitOutcome::Stale(Stale::Positions));
+                }
+                if next.as_ref().is_none_or(|(base, _)| *base != ledger.manifest) {
+                    next = Some((ledger.manifest, ledger.changed(self.store(), &proposal.ledger).await?));
+                }
+            }
+            let pointer = next.as_ref().map(|(_, ledger)| (Ledger::pointer(&pipeline), ledger.manifest));
             let version = Version::after(self.log.version);
-            if self.log.append(&self.actions(proposal, version)?).await? {
+            if self.log.append(&self.actions(proposal, version, pointer)?).await? {
+                next.into_iter().for_each(|(_, ledger)| self.ledger = ledger);
                 return Ok(CommitOutcome::Committed(version));
             }
             if in_doubt.is_some() {
@@ -184,7 +202,9 @@ impl Table {
         let planned_on = proposal.planned_on.as_deref();
         let made_anew =
             planned_on.is_some_and(|planned_on| current.is_none_or(|current| current.id() != planned_on.id()));
-        let has_moved = proposal.positions.iter().any(|(key, seen, _)| self.positions().get(key) != seen.as_ref());
+        let expected = proposal.expected.iter().map(|(key, seen)| (key, seen));
+        let mut all = proposal.positions.iter().map(|(key, seen, _)| (key, seen)).chain(expected);
+        let has_moved = all.any(|(key, seen)| self.positions().get(key) != seen.as_ref());
         let has_gone_back = self.log.version < proposal.read_version;
         if made_anew || has_gone_back || (has_moved && self.world().has(Safeguard::PositionFence)) {
             return Ok(Some(Stale::Positions));
@@ -215,7 +235,7 @@ impl Table {
         Ok(None)
     }
 
-    fn actions(&self, proposal: &Proposal, version: Version) -> Result<Vec<Action>> {
+    fn actions(&self, proposal: &Proposal, version: Version, ledger: Option<(AppId, i64)>) -> Result<Vec<Action>> {
         let current = self.log.definition.as_deref();
         // A concurrent commit has set a compatible definition; keep it.
         let definition = current.filter(|_| current != proposal.planned_on.as_deref()).unwrap_or(&proposal.definition);
@@ -226,7 +246,7 @@ impl Table {
             .filter(|(_, seen, value)| *seen != Some(*value))
             .map(|(key, _, value)| (key.clone(), *value))
             .collect();
-        positions.extend(proposal.stamps.clone());
+        positions.extend(proposal.stamps.clone().into_iter().chain(ledger));
         for side in note.dead_letters.iter_mut().chain(&mut note.history) {
             side.previous = self.positions().get(&side.chain).map(|version| Version(*version as u64));
             positions.insert(side.chain.clone(), version.0 as i64);

@@ -8,6 +8,7 @@ mod definition;
 
 mod feed;
 mod landed;
+mod ledger;
 pub mod log;
 pub mod markers;
 pub mod mask;
@@ -27,6 +28,7 @@ pub use self::definition::Definition;
 pub use self::feed::{ChangeType, Feed, Outlet};
 pub use self::landed::IdsToCheck;
 use self::landed::LandedIds;
+pub use self::ledger::{Ledger, LedgerChange};
 use self::log::Log;
 pub use self::log::Version;
 pub use self::read::Scan;
@@ -34,7 +36,7 @@ use self::store::Creation;
 
 #[cfg(test)]
 pub use self::store::transient;
-pub use self::store::{Aws, Cache, Location, Storage, Store, mistyped_url};
+pub use self::store::{Aws, Cache, Location, Storage, Store, StoredObject, Unreadable, mistyped_url};
 pub use self::upkeep::{Chore, Effort, Packing, RescuedRows, Retention, Revision, Rewrite, Rewritten, Statistics};
 pub use self::write::{FileWriter, Split, WriterLimits};
 use crate::model::{OnDataLoss, Positions, TableField};
@@ -54,6 +56,8 @@ pub struct Table {
     /// Above zero while other writers have been met lately.
     recent_conflicts: u8,
     landed: LandedIds,
+    /// As it was when last needed.
+    ledger: Ledger,
     /// The last request for a turn that has been waited for.
     turn_given: i64,
     /// Gives the log that it wrote the checkpoint from.
@@ -67,7 +71,14 @@ impl Table {
     }
 
     fn of(log: Log) -> Self {
-        Self { log, recent_conflicts: 0, landed: LandedIds::default(), turn_given: 0, checkpointing: JoinSet::new() }
+        Self {
+            log,
+            recent_conflicts: 0,
+            landed: LandedIds::default(),
+            ledger: Ledger::default(),
+            turn_given: 0,
+            checkpointing: JoinSet::new(),
+        }
     }
 
     /// Another writer that starts from what this one knows.
@@ -150,6 +161,10 @@ impl Table {
 
     pub fn positions(&self) -> &Positions {
         self.log.positions()
+    }
+
+    pub async fn ledger(&mut self, pipeline: &Arc<str>) -> Result<&Ledger> {
+        self.ledger.follow(&self.log.store, pipeline, self.log.positions()).await.map(|()| &self.ledger)
     }
 
     pub fn stored(&self, field: TableField) -> Option<i64> {

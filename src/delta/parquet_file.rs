@@ -68,7 +68,7 @@ pub async fn open(store: &Store, path: &str, size: Option<u64>, access: Access) 
 }
 
 /// Spark's INT96 times are read as nanoseconds by default, which silently wrap outside 1677 to 2262.
-fn in_micros(metadata: ArrowReaderMetadata, options: ArrowReaderOptions) -> ParquetResult<ArrowReaderMetadata> {
+pub fn in_micros(metadata: ArrowReaderMetadata, options: ArrowReaderOptions) -> ParquetResult<ArrowReaderMetadata> {
     fn convert(field: &FieldRef, leaves: &mut dyn Iterator<Item = Physical>) -> FieldRef {
         let kind = match field.data_type() {
             DataType::Struct(fields) => DataType::Struct(fields.iter().map(|field| convert(field, leaves)).collect()),

@@ -11,7 +11,7 @@ use arrow_cast::{CastOptions, cast_with_options};
 use arrow_schema::{DataType, FieldRef, Fields, Schema};
 use futures::TryStreamExt;
 use parquet::arrow::ProjectionMask;
-use parquet::file::metadata::{ColumnChunkMetaData, RowGroupMetaData};
+use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData, RowGroupMetaData};
 use roaring::RoaringTreemap;
 
 use super::definition::PARQUET_FIELD_ID;
@@ -139,6 +139,10 @@ pub fn conformed(rows: RecordBatch, columns: &[Column], world: &World) -> Result
 }
 
 pub fn batch_rows(builder: &Builder) -> usize {
+    rows_a_batch(builder.metadata())
+}
+
+pub fn rows_a_batch(file: &ParquetMetaData) -> usize {
     // A dictionary can make long values that repeat look small.
     let decoded = |chunk: &ColumnChunkMetaData| {
         chunk.uncompressed_size().max(chunk.unencoded_byte_array_data_bytes().unwrap_or(0))
@@ -146,7 +150,7 @@ pub fn batch_rows(builder: &Builder) -> usize {
     let width = |group: &RowGroupMetaData| {
         group.columns().iter().map(decoded).fold(0, i64::saturating_add) / group.num_rows().max(1)
     };
-    let widest = builder.metadata().row_groups().iter().map(width).max();
+    let widest = file.row_groups().iter().map(width).max();
     (BATCH_BYTES / widest.unwrap_or(0).max(1)).clamp(1, BATCH_ROWS) as usize
 }
 

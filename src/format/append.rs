@@ -11,10 +11,11 @@ use arrow_array::RecordBatch;
 
 use super::avro::Datum;
 use super::change::Shape;
+use super::csv::Cells;
 use super::rows::{Certainty, Extras, Refusal, Remark, Rows};
 use super::unpack::{Place, Rejected, Sink, Unpacker};
-use super::{BATCH_CELLS, OnBadRecord, Options};
-use crate::model::{Batch, Column, DeadLetter, RECORD_OVERHEAD};
+use super::{BATCH_CELLS, OnBadRecord, Options, parquet};
+use crate::model::{Batch, Column, CsvHeader, DeadLetter, FileLayout, RECORD_OVERHEAD};
 use crate::schema::{Target, rescued};
 
 /// How many rows show how much room the rest of their batch needs.
@@ -48,8 +49,34 @@ pub fn decode_rows(
     target: &Target,
     certainty: Certainty,
 ) -> Result<Result<Decoded, Retry>> {
+    if let Some(FileLayout { rows: Some((rows, columns)), folders, .. }) =
+        batch.origin.layout().filter(|_| options.takes_typed_rows())
+    {
+        if certainty == Certainty::Tentative && target.lacks(columns.iter()) {
+            return Ok(Err(Retry::Infer));
+        }
+        let own = batch.messages.first().map(|first| rows.slice(first.start as usize, batch.messages.len()));
+        if let Some(rows) = own.and_then(|own| parquet::fitted(&own, columns, folders, target)) {
+            return Ok(Ok(Decoded {
+                rows,
+                letters: Vec::new(),
+                rescued: 0,
+                filtered: 0,
+                remarks: BTreeSet::new(),
+                halted: None,
+            }));
+        }
+    }
     let rows = Rows::new(target, certainty, super::avro::count_messages(batch).min(BATCH_CELLS / 64));
-    let mut sink = Decoding { rows, letters: Vec::new(), options, extras: Extras::default(), target, filtered: 0 };
+    let mut sink = Decoding {
+        rows,
+        letters: Vec::new(),
+        options,
+        extras: Extras::default(),
+        target,
+        filtered: 0,
+        csv_columns: None,
+    };
     let (mut unpacker, mut halted, mut cells, mut before) = (Unpacker::new(options), None, 0, 0);
     let (mut last, mut is_sampling) = (None::<Place>, true);
     for index in 0..batch.messages.len() {
@@ -92,7 +119,9 @@ pub fn decode_rows(
 /// Grows the target to hold the batch's records.
 pub fn infer_schema(batch: &Batch, options: &Options, target: &mut Target) {
     let (mut unpacker, mut sink) = (Unpacker::new(options), Inferring { target, options });
-    for index in 0..batch.messages.len() {
+    // Typed rows all show the same.
+    let is_typed = options.takes_typed_rows() && batch.origin.layout().is_some_and(|layout| layout.rows.is_some());
+    for index in 0..batch.messages.len().min(if is_typed { 1 } else { usize::MAX }) {
         // Inference refuses nothing but bad records, and those are not its concern.
         let _ = unpacker.message(&Place::of(batch, index), &mut sink);
     }
@@ -106,6 +135,8 @@ struct Decoding<'a> {
     extras: Extras,
     target: &'a Target,
     filtered: usize,
+    /// The index of each CSV field's column.
+    csv_columns: Option<Vec<Option<usize>>>,
 }
 
 impl Sink for Decoding<'_> {
@@ -117,6 +148,13 @@ impl Sink for Decoding<'_> {
     #[inline]
     fn datum(&mut self, datum: Datum) -> bool {
         self.rows.push_avro(datum, &self.extras)
+    }
+
+    #[inline]
+    fn cells(&mut self, cells: &Cells, header: &CsvHeader) -> bool {
+        let names = header.fields.iter().map(|field| field.name.as_str());
+        let columns = self.csv_columns.get_or_insert_with(|| self.rows.columns_named(names));
+        self.rows.push_cells(cells, header, columns, &self.extras)
     }
 
     fn typed(&mut self, shape: &Shape) -> Result<(), Refusal> {

@@ -13,8 +13,7 @@ use crate::model::{MAX_DECODED_BYTES, RECORD_OVERHEAD, Timestamp};
 pub enum Envelope {
     Sns,
     Records,
-    /// `Records`, inside an SNS notification if there is one.
-    RecordsInSns,
+    EventBridge,
     CloudWatchLogs,
     /// A message with its topic and key.
     Keyed,
@@ -28,12 +27,6 @@ pub struct Contents<'a> {
     pub key: Option<Cow<'a, str>>,
     pub topic: Option<Cow<'a, str>>,
     pub hides_key: bool,
-}
-
-#[derive(Deserialize)]
-struct Notification<'a> {
-    #[serde(rename = "Message", borrow)]
-    message: Cow<'a, str>,
 }
 
 #[derive(Deserialize)]
@@ -53,24 +46,14 @@ impl Envelope {
             Self::Keyed => return keyed(text),
             Self::CloudWatchLogs => logs(text)?,
             Self::Connect => Vec::new(),
-            Self::Sns => match serde_json::from_slice::<Notification>(text) {
-                Ok(notification) => vec![notification.message],
-                Err(error) => {
-                    return Err(format!(
-                        "it is not an SNS notification ({}); with raw message delivery, use --envelope none",
-                        unquoted(&error)
-                    ));
-                }
-            },
-            Self::RecordsInSns => match Self::Sns.open(text).map(|contents| contents.texts).as_deref() {
-                Ok([message]) => Self::Records
-                    .open(message.as_bytes())?
-                    .texts
-                    .into_iter()
-                    .map(|record| record.into_owned().into())
-                    .collect(),
-                _ => return Self::Records.open(text),
-            },
+            Self::Sns => vec![notified(text).unwrap_or_else(|| String::from_utf8_lossy(text))],
+            Self::EventBridge => {
+                let fields = members(text)?;
+                let detail = member(&fields, "detail").filter(|_| member(&fields, "detail-type").is_some());
+                vec![String::from_utf8_lossy(
+                    detail.ok_or("it is not an EventBridge event; redrive it with --envelope none")?,
+                )]
+            }
             Self::Records => {
                 let records = member(&members(text)?, "Records").and_then(items);
                 let records = records.ok_or("it has no \"Records\" array; redrive it with --envelope none")?;
@@ -80,6 +63,14 @@ impl Envelope {
         };
         Ok(Contents { texts, ..Contents::default() })
     }
+}
+
+/// The message inside an SNS notification. `None` for anything else, such as one that was delivered raw.
+pub fn notified(text: &[u8]) -> Option<Cow<'_, str>> {
+    let fields = members(text).ok()?;
+    let kind = member(&fields, "Type").and_then(string);
+    let is_sns = fields.len() == 1 || kind.as_deref() == Some("Notification") || member(&fields, "TopicArn").is_some();
+    string(member(&fields, "Message").filter(|_| is_sns)?)
 }
 
 /// The key and the value are each a message's text, or JSON in its place.

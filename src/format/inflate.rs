@@ -21,18 +21,37 @@ pub fn zstd_decoder(bytes: &[u8]) -> io::Result<impl Read> {
     decoder.window_log_max(25).map(|()| decoder)
 }
 
-/// False, with nothing added, if the data is damaged or too long.
-fn inflate_into(bytes: &[u8], out: &mut Vec<u8>) -> bool {
+/// Firehose puts line ends between members, and may compress them all again. False, with nothing added, if the data
+/// is damaged or too long.
+fn inflate_into(mut bytes: &[u8], out: &mut Vec<u8>, is_outer: bool) -> bool {
     let (start, limit) = (out.len(), MAX_RECORD_BYTES as u64 + 1);
-    let read = match bytes[0] {
-        0x1F => flate2::bufread::MultiGzDecoder::new(bytes).take(limit).read_to_end(out),
-        _ => zstd_decoder(bytes).and_then(|decoder| decoder.take(limit).read_to_end(out)),
-    };
-    let is_whole = read.is_ok_and(|count| count <= MAX_RECORD_BYTES);
-    if !is_whole {
-        out.truncate(start);
+    let mut is_whole = bytes[0] == 0x1F
+        || zstd_decoder(std::mem::take(&mut bytes)).and_then(|it| it.take(limit).read_to_end(out)).is_ok();
+    while is_whole && !bytes.is_empty() && out.len() - start <= MAX_RECORD_BYTES {
+        is_whole = flate2::bufread::GzDecoder::new(&mut bytes).take(limit).read_to_end(out).is_ok();
+        bytes = bytes.trim_ascii_start();
     }
-    is_whole
+    if !is_whole || out.len() - start > MAX_RECORD_BYTES {
+        out.truncate(start);
+        return false;
+    }
+    !(is_outer && is_compressed(&out[start..])) || inflate_into(&out.split_off(start), out, false)
+}
+
+/// The batch in UTF-8. A dead letter may have been converted already.
+pub fn transcode(mut batch: Batch, encoding: &'static encoding_rs::Encoding) -> Batch {
+    let (mut data, mut messages) = (Vec::with_capacity(batch.data.len()), std::mem::take(&mut batch.messages));
+    for message in &mut messages {
+        let (start, bytes) = (data.len() as u32, batch.bytes(message));
+        match batch.provenance(message).letter.is_some()
+            && std::str::from_utf8(bytes).is_ok_and(|it| !it.contains('\0'))
+        {
+            true => data.extend_from_slice(bytes),
+            false => data.extend_from_slice(encoding.decode(bytes).0.as_bytes()),
+        }
+        (message.start, message.end) = (start, data.len() as u32);
+    }
+    Batch { data: data.into(), messages, ..batch }
 }
 
 /// The batch's first messages decompressed, and those that are still to be.
@@ -44,7 +63,7 @@ pub fn inflate(mut batch: Batch) -> (Batch, Option<Batch>) {
             break;
         }
         let (start, bytes) = (data.len() as u32, batch.bytes(message));
-        if !(is_compressed(bytes) && size < MOST_BYTES && inflate_into(bytes, &mut data)) {
+        if !(is_compressed(bytes) && size < MOST_BYTES && inflate_into(bytes, &mut data, true)) {
             data.extend_from_slice(bytes);
         }
         separators += data[start as usize..].iter().filter(|byte| matches!(byte, b'\n' | b',' | b'{' | b'\\')).count();

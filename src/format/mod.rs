@@ -4,9 +4,11 @@ mod append;
 pub mod avro;
 pub mod bson;
 mod change;
+pub mod csv;
 mod envelope;
 mod inflate;
 mod letter;
+pub mod parquet;
 mod pattern;
 pub mod postgres;
 mod reshape;
@@ -21,11 +23,11 @@ use std::sync::Arc;
 pub use self::append::{Decoded, Retry, decode_rows, infer_schema};
 use self::change::Shape;
 pub use self::change::{
-    Accepted, ChangeDecoder, ChangeEvent, Copied, DOCUMENT, DOCUMENT_ID, Decimals, Destination, Events, Folded,
-    Outcome, Parsed, Parser, Reread, Route, id_of_document,
+    Accepted, AwsDialect, ChangeDecoder, ChangeEvent, Copied, DOCUMENT, DOCUMENT_ID, Decimals, Destination, Events,
+    Folded, Outcome, Parsed, Parser, Reread, Route, id_of_document,
 };
-pub use self::envelope::Envelope;
-pub use self::inflate::{inflate, is_compressed};
+pub use self::envelope::{Envelope, notified};
+pub use self::inflate::{inflate, is_compressed, transcode};
 pub use self::pattern::{Naming, Pattern};
 pub use self::reshape::{Migration, Reshape, Setback};
 use self::rows::Extras;
@@ -43,7 +45,15 @@ pub const BATCH_CELLS: usize = 1 << 20;
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub format: Format,
+    /// The innermost, and those around it from the outside in.
     pub envelope: Option<Envelope>,
+    pub outer_envelopes: Vec<Envelope>,
+    /// Of messages that are not in UTF-8.
+    pub encoding: Option<&'static encoding_rs::Encoding>,
+    pub route: Option<Expression>,
+    pub order_by: Option<String>,
+    /// Its records are read as Debezium's events once they have been translated.
+    pub dialect: Option<AwsDialect>,
     /// The columns whose types the user has given.
     pub schema: Vec<Column>,
     pub renames: Vec<Rename>,
@@ -95,6 +105,11 @@ impl Options {
     #[inline]
     fn hides_fields(&self) -> bool {
         !self.drop.is_empty() || !self.hash.is_empty()
+    }
+
+    /// Whether rows can go into columns with no text in between.
+    fn takes_typed_rows(&self) -> bool {
+        self.envelope.is_none() && !self.hides_fields() && self.rules.is_empty()
     }
 
     /// The fields whose values must be stored nowhere.

@@ -43,7 +43,8 @@ pub struct Survey {
 impl Mention {
     /// An expression goes by the exact name, and the other options as columns do.
     fn is(&self, written: &str, found: &str) -> bool {
-        written == found || (!matches!(self.option, "where" | "transform") && fold_name(written) == fold_name(found))
+        written == found
+            || (!matches!(self.option, "where" | "transform" | "route") && fold_name(written) == fold_name(found))
     }
 
     fn is_in(&self, json: &[u8], path: &[String]) -> bool {
@@ -101,6 +102,14 @@ impl Survey {
             let accepted = DropList::new(known.values(option));
             let is_new = |path: &&String| !DropList::new(&[(*path).clone()]).without(&accepted).is_empty();
             own.values(option).iter().filter(is_new).for_each(|path| mention(option, &split(path), None));
+        }
+        options
+            .order_by
+            .iter()
+            .filter(|_| is_new("order-by"))
+            .for_each(|name| mention("order-by", &vec![name.clone()], None));
+        for path in options.route.iter().flat_map(|route| &route.fields).filter(|_| is_new("route")) {
+            mention("route", path, None);
         }
         let declared = Column::paths(&options.schema).into_iter().filter(|_| is_new("schema"));
         declared.for_each(|(path, _)| mention("schema", &split(&path), None));

@@ -2,18 +2,21 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use memchr::memchr_iter;
 
 use super::avro::{self, Datum};
 use super::change::{Shape, Shapes};
-use super::envelope::check_count;
+use super::envelope::{check_count, notified};
 use super::inflate::is_compressed;
 use super::rows::Refusal;
 use super::rules::Lost;
 use super::scrub::{DroppedValues, Layout, WITHHELD, may_be_nested};
-use super::{Cdc, Envelope, Options};
+use super::{Cdc, Envelope, Options, csv, parquet};
 use crate::json::frame::{self, Frame, Tail};
-use crate::model::{Batch, Column, Format, MAX_DECODED_BYTES, MAX_RECORD_BYTES, Provenance, Wrapping};
+use crate::model::{
+    Batch, Column, CsvHeader, FileLayout, Format, MAX_DECODED_BYTES, MAX_RECORD_BYTES, Provenance, Wrapping,
+};
 
 const REMEMBERED_SHAPES: usize = 64;
 
@@ -27,6 +30,11 @@ pub trait Sink {
 
     /// False if the record is to be given as JSON instead.
     fn datum(&mut self, _datum: Datum) -> bool {
+        false
+    }
+
+    /// As [`Self::datum`], for a line of CSV.
+    fn cells(&mut self, _cells: &csv::Cells, _header: &CsvHeader) -> bool {
         false
     }
 
@@ -63,13 +71,28 @@ pub struct Place<'a> {
     pub shape: Option<&'a Arc<Shape>>,
     /// Its envelope has no place for a key, so having none says nothing.
     pub hides_key: bool,
+    pub layout: Option<&'a FileLayout>,
 }
 
 impl<'a> Place<'a> {
     #[inline]
     pub fn of(batch: &'a Batch, index: usize) -> Self {
         let provenance = batch.provenance(&batch.messages[index]);
-        Self { batch, index, provenance, wrapping: provenance.wrapping(), lines: 0, shape: None, hides_key: false }
+        Self {
+            batch,
+            index,
+            provenance,
+            wrapping: provenance.wrapping(),
+            lines: 0,
+            shape: None,
+            hides_key: false,
+            layout: batch.origin.layout(),
+        }
+    }
+
+    #[inline]
+    fn folders(&self) -> &'a [u8] {
+        self.layout.map_or(&[], |layout| &layout.folders)
     }
 
     /// The whole message.
@@ -118,6 +141,9 @@ pub struct Unpacker<'a> {
     blocks: Shapes,
     /// Those that the sink has been told of.
     shapes: Vec<Arc<Shape>>,
+    /// A Parquet batch's rows as JSON, and their shape.
+    lines: Option<(Vec<Bytes>, Arc<Shape>)>,
+    cells: csv::Cells,
     /// What Avro's blocks have unpacked to.
     pub unpacked_bytes: usize,
 }
@@ -125,7 +151,17 @@ pub struct Unpacker<'a> {
 impl<'a> Unpacker<'a> {
     pub fn new(options: &'a Options) -> Self {
         let (dropped, avro) = (DroppedValues::default(), avro::Reader::new(options));
-        Self { options, taken: 0, dropped, avro, blocks: Shapes::new(Cdc::Off), shapes: Vec::new(), unpacked_bytes: 0 }
+        Self {
+            options,
+            taken: 0,
+            dropped,
+            avro,
+            blocks: Shapes::new(Cdc::Off),
+            shapes: Vec::new(),
+            lines: None,
+            cells: csv::Cells::default(),
+            unpacked_bytes: 0,
+        }
     }
 
     fn introduce(&mut self, shape: &Arc<Shape>, sink: &mut impl Sink) -> Result<(), Refusal> {
@@ -144,11 +180,62 @@ impl<'a> Unpacker<'a> {
             (self.taken, self.avro.room) = (0, MAX_DECODED_BYTES as isize);
         }
         let bytes = place.bytes();
+        // It only stands for other messages.
+        if bytes.is_empty() && place.layout.is_some_and(|layout| layout.fault.is_none()) {
+            return Ok(());
+        }
         let size = place.provenance.size.unwrap_or(bytes.len() as u64);
         match self.options.format {
+            _ if let Some(layout) =
+                place.layout.filter(|it| it.csv.is_some() || it.rows.is_some() || it.fault.is_some()) =>
+            {
+                self.laid_out(layout, size, place, sink)
+            }
             Format::Avro => self.avro(bytes, size, place, sink),
             format => self.text(unframed(bytes, format), size, place, sink),
         }
+    }
+
+    /// A line of CSV, a row of Parquet, or what stands for a failure.
+    fn laid_out(&mut self, layout: &FileLayout, size: u64, place: &Place, sink: &mut impl Sink) -> Result<(), Refusal> {
+        let (options, bytes) = (self.options, place.bytes());
+        // It is no longer a piece of its file's text.
+        let inner = || Place { provenance: Provenance { is_from_text: false, ..place.provenance }, ..*place };
+        if let Some(why) = &layout.fault {
+            sink.reject(Rejected::new(bytes, why.clone(), Layout::Unknown), place);
+        } else if let Some((rows, columns)) = &layout.rows {
+            if self.lines.is_none() {
+                let lines = parquet::lines(rows, columns).map_err(|error| format!("it cannot be read: {error:#}"));
+                let Ok(lines) = lines.map_err(|why| sink.reject(Rejected::new(&[], why, Layout::Unknown), place))
+                else {
+                    return Ok(());
+                };
+                self.lines = Some((lines, Arc::new(Shape::of_columns(columns.to_vec()))));
+            }
+            let row = place.batch.messages[place.index].start as usize;
+            let Some((line, shape)) =
+                self.lines.as_ref().and_then(|(lines, shape)| Some((lines.get(row)?.clone(), shape.clone())))
+            else {
+                return Ok(());
+            };
+            self.introduce(&shape, sink)?;
+            self.text(&line, line.len() as u64, &Place { shape: Some(&shape), ..inner() }, sink)?;
+        } else if let Some(header) = layout.csv.as_ref().filter(|header| bytes != header.line) {
+            if size > MAX_RECORD_BYTES as u64 {
+                return self.text(bytes, size, place, sink);
+            }
+            match self.cells.read(bytes, header) {
+                Err(why) => sink.reject(Rejected::new(bytes, why, Layout::Unknown), place),
+                Ok(false) => {}
+                Ok(true)
+                    if options.takes_typed_rows() && layout.folders.is_empty() && sink.cells(&self.cells, header) => {}
+                Ok(true) => {
+                    let record = self.cells.spell(header, sink.columns(), &options.schema);
+                    self.text(&record, record.len() as u64, &inner(), sink)?;
+                }
+            }
+        }
+        Ok(())
     }
 
     fn avro(&mut self, bytes: &[u8], size: u64, place: &Place, sink: &mut impl Sink) -> Result<(), Refusal> {
@@ -172,8 +259,7 @@ impl<'a> Unpacker<'a> {
         let shape = &records.schema.shape;
         self.introduce(shape, sink)?;
         self.unpacked_bytes += records.data.len();
-        let is_plain =
-            options.envelope.is_none() && !options.hides_fields() && options.rules.is_empty() && !shape.converts;
+        let is_plain = options.takes_typed_rows() && !shape.converts && place.folders().is_empty();
         for datum in records.iter() {
             if !is_plain || datum.bytes.len() > MAX_RECORD_BYTES || !sink.datum(datum) {
                 let Some(text) = datum.to_row() else {
@@ -202,7 +288,13 @@ impl<'a> Unpacker<'a> {
         // A dead letter that lacks its bytes is neither empty nor a tombstone.
         let lacks_key = options.format != Format::Raw && provenance.key.is_none();
         let withheld = provenance.letter.filter(|_| text.is_empty() && (size > 0 || lacks_key));
-        if size <= MAX_RECORD_BYTES as u64 && envelope.is_none() && is_shaped && !is_nested && withheld.is_none() {
+        if size <= MAX_RECORD_BYTES as u64
+            && envelope.is_none()
+            && is_shaped
+            && place.folders().is_empty()
+            && !is_nested
+            && withheld.is_none()
+        {
             match sink.record(text, place) {
                 Err(Refusal::Bad(_)) => {}
                 taken => return taken,
@@ -224,11 +316,31 @@ impl<'a> Unpacker<'a> {
                 return Ok(());
             }
             None => match check_size(text, self.taken, envelope, provenance) {
+                Ok(()) if envelope.is_some() => return self.peel(text, &options.outer_envelopes, *place, sink),
                 Ok(()) => return self.split(text, envelope, *place, sink),
                 Err(why) => whole(why),
             },
         };
         sink.reject(rejected, place);
+        Ok(())
+    }
+
+    /// Opens the envelopes around the innermost. A dead letter may have lost some already.
+    fn peel(&mut self, text: &[u8], outer: &[Envelope], place: Place, sink: &mut impl Sink) -> Result<(), Refusal> {
+        let Some((envelope, inner)) = outer.split_first() else {
+            return self.split(text, self.options.envelope, place, sink);
+        };
+        for record in records(text).map(|span| &text[span]) {
+            match envelope.open(record) {
+                Ok(contents) => {
+                    let place =
+                        place.with_address(contents.key.as_deref().map(str::as_bytes), contents.topic.as_deref());
+                    contents.texts.iter().try_for_each(|text| self.peel(text.as_bytes(), inner, place, sink))?
+                }
+                Err(_) if place.provenance.letter.is_some() => self.peel(record, inner, place, sink)?,
+                Err(why) => sink.reject(Rejected::new(record, why, Layout::Unknown), &place),
+            }
+        }
         Ok(())
     }
 
@@ -252,6 +364,10 @@ impl<'a> Unpacker<'a> {
                     sink.reject(Rejected::nested(record), &place)
                 }
                 None => take(record, &place, options, sink)?,
+                // Its bytes are kept as they are, and need not be text.
+                Some(_) if envelope == Some(Envelope::Sns) && notified(record).is_none() => {
+                    take(record, &Place { wrapping: Wrapping::Unwrapped, ..place }, options, sink)?
+                }
                 Some(Ok(_)) if envelope == Some(Envelope::Connect) => match self.blocks.unwrap(record) {
                     Ok((b"null", _)) => sink.empty(&place),
                     Ok((payload, shape)) if payload.len() < record.trim_ascii().len() => {
@@ -320,6 +436,13 @@ pub fn unframed(text: &[u8], format: Format) -> &[u8] {
 }
 
 fn take<S: Sink>(record: &[u8], place: &Place, options: &Options, sink: &mut S) -> Result<(), Refusal> {
+    // A record's own field comes later, and so holds.
+    let fields = record.strip_prefix(b"{").filter(|_| !place.folders().is_empty() && options.cdc == Cdc::Off);
+    let with_folders = fields.map(|fields| {
+        let is_empty = fields.trim_ascii_start().starts_with(b"}");
+        [b"{", &place.folders()[..place.folders().len() - usize::from(is_empty)], fields].concat()
+    });
+    let record = with_folders.as_deref().unwrap_or(record);
     if !S::TAKES_SHAPED {
         return reject_if_bad(sink.record(record, place), record, place, sink);
     }

@@ -12,10 +12,11 @@ use tokio_util::sync::CancellationToken;
 use super::event::{Messages, Trigger};
 use super::metrics;
 use super::settings::Settings;
-use crate::cli::{Session, SourceAddress, details};
+use crate::cli::{Session, SourceAddress, details, object_settings};
 use crate::model::MessageId;
 use crate::pipeline::{Intent, Pipeline};
 use crate::source::Source;
+use crate::source::file::objects::Objects;
 use crate::source::sqs::{self, AwsQueue, Ending, NoQueue, Queue, Sqs};
 
 /// Kept back from the deadline, to answer in.
@@ -96,10 +97,25 @@ impl Function {
                 (records.ids().collect(), Box::new(records))
             }
         };
+        let Settings { options, table, config, .. } = &self.settings;
+        let (source, stop_at) = match options.source.objects {
+            true => {
+                let settings = object_settings(
+                    table,
+                    &options.pipeline,
+                    config,
+                    options.source.assume_role.as_deref(),
+                    &self.session,
+                )
+                .await?;
+                (Box::new(Objects::new(settings, Some(source))) as _, remaining / 3 * 2)
+            }
+            false => (source, remaining / 2),
+        };
         let (stop, is_empty) = (CancellationToken::new(), owed.is_empty());
         self.pipeline.read_from(source, owed, stop.clone());
         let halfway = async {
-            sleep_until(started + remaining / 2).await;
+            sleep_until(started + stop_at).await;
             stop.cancel();
             std::future::pending().await
         };
@@ -118,6 +134,9 @@ impl Function {
                 tracing::error!("{error:#}; the trigger's own messages have landed");
                 Ok(())
             }
+            Ok(Ok(())) if !is_stored => {
+                Err(anyhow!("time was short, so the rest of the objects lands when their messages come again"))
+            }
             Ok(outcome) => outcome,
             Err(_) if is_stored => {
                 tracing::warn!("the deadline came before all was deleted; what comes again will not be doubled");
@@ -132,7 +151,8 @@ impl Function {
     /// What is left at `stop_at`, such as the rest of a long copy, is for the next invocation.
     async fn drain(&mut self, database: &SourceAddress, stop_at: Instant, deadline: Instant) -> Result<()> {
         let (Settings { options, table, config, .. }, stop) = (&self.settings, CancellationToken::new());
-        let source = options.source.open(database, table, &mut config.clone(), &self.session).await?;
+        let source =
+            options.source.open(database, (table, &options.pipeline), &mut config.clone(), &self.session).await?;
         self.pipeline.read_from(source, HashSet::new(), stop.clone());
         let stopping = async {
             sleep_until(stop_at).await;

@@ -68,7 +68,9 @@ impl Settings {
         let mut config = options.pipeline.config(Some(&options.source));
         config.table.upkeep = options.upkeep.schedule();
         if database.is_none() {
-            (config.flush.cadence, config.table.rewrites) = (Cadence::Once, false);
+            // Objects may be larger than any one flush.
+            let cadence = if options.source.objects { Cadence::Continuous } else { Cadence::Once };
+            (config.flush.cadence, config.table.rewrites) = (cadence, false);
         }
         if !is_set("flush_interval") {
             config.flush.interval = Duration::MAX;

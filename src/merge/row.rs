@@ -4,13 +4,16 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use arrow_array::cast::AsArray;
+use arrow_array::types::{Date32Type, Int16Type, Int32Type, Int64Type, TimestampMicrosecondType};
 use arrow_array::{Array, ArrayRef, RecordBatch, RecordBatchOptions, UInt32Array};
+use arrow_schema::DataType;
 use arrow_select::interleave::interleave;
 use arrow_select::take::take;
 use bytes::Bytes;
 use indexmap::IndexMap;
 
 use crate::schema::RESCUED;
+use crate::schema::time::DAY_MICROS;
 
 #[derive(Clone)]
 pub enum Row {
@@ -44,6 +47,19 @@ impl TypedRow {
 
     pub fn has_value(&self, column: &str) -> bool {
         self.values(column).is_some_and(|values| values.is_valid(self.holder(column).index as usize))
+    }
+
+    /// Its value in a column of integers, or in one of times or dates as microseconds.
+    pub fn ordinal(&self, column: &str) -> Option<i64> {
+        let (values, index) =
+            (self.values(column).filter(|_| self.has_value(column))?, self.holder(column).index as usize);
+        Some(match values.data_type() {
+            DataType::Int64 => values.as_primitive::<Int64Type>().value(index),
+            DataType::Int32 => values.as_primitive::<Int32Type>().value(index).into(),
+            DataType::Int16 => values.as_primitive::<Int16Type>().value(index).into(),
+            DataType::Date32 => i64::from(values.as_primitive::<Date32Type>().value(index)).checked_mul(DAY_MICROS)?,
+            _ => values.as_primitive_opt::<TimestampMicrosecondType>()?.value(index),
+        })
     }
 
     /// Its value in a string column.

@@ -52,6 +52,11 @@ impl Meter {
         *lock(&self.tally).requests.entry(service).or_default().entry(kind).or_default() += 1;
     }
 
+    /// In dollars.
+    pub fn price(&self, service: &'static str, kind: &'static str, count: u64) -> f64 {
+        self.prices.cost(&[(service, [(kind, count)].into())].into(), Extras::default())
+    }
+
     pub fn billed(&self, add: impl FnOnce(&mut Extras)) {
         add(&mut lock(&self.tally).extras);
     }

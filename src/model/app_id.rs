@@ -39,6 +39,10 @@ pub enum SourceId {
     Database(DatabaseField),
     /// One of the pieces of MongoDB's resume token.
     Token(u16),
+    /// Names the manifest of the pipeline's ledger.
+    Ledger,
+    /// How much of an object has landed. It is kept in the ledger, and never in a `txn`.
+    Object(ObjectKey),
     /// One of many tables, by its folder, as the root last saw it.
     Routed(Arc<str>, RoutedField),
 }
@@ -49,6 +53,18 @@ pub struct FileId {
     pub path: Arc<str>,
     /// Set for a file that another has replaced at that path.
     pub displaced: Option<u8>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ObjectKey {
+    pub id: u128,
+    /// What the ledger had when reading began, or `None` if that does not matter.
+    pub from: Option<i64>,
+}
+
+impl ObjectKey {
+    /// Stands for all of an object.
+    pub const END: i64 = i64::MAX;
 }
 
 /// One life of a Kinesis stream.
@@ -76,7 +92,7 @@ macro_rules! fields {
     };
 }
 
-fields!(FileField { Offset = "offset", Hash = "hash", Identity = "identity", Modified = "modified", Lineage = "lineage", Replacements = "replacements" });
+fields!(FileField { Offset = "offset", Hash = "hash", Identity = "identity", Modified = "modified", Lineage = "lineage", Replacements = "replacements", Finished = "finished" });
 fields!(StreamField { Start = "start", Since = "since" });
 fields!(ShardField { Through = "through", Finished = "finished" });
 fields!(PartitionField { Offset = "", Epoch = "/epoch", LastPosition = "/last/position", LastGap = "/last/gap", LastHash = "/last/hash" });
@@ -186,6 +202,7 @@ impl SourceId {
                 None => Self::Database(DatabaseField::named(rest)?),
             },
             ("kafka", "start") => Self::KafkaStart,
+            ("ledger", "manifest") => Self::Ledger,
             ("kafka", rest) => {
                 let (topic, rest) = rest.split_once('/')?;
                 let (number, field) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
@@ -230,6 +247,8 @@ impl fmt::Display for SourceId {
             Self::Database(field) => write!(f, "database/{}", field.name()),
             Self::Token(piece) => write!(f, "database/token/{piece}"),
             Self::KafkaStart => f.write_str("kafka/start"),
+            Self::Ledger => f.write_str("ledger/manifest"),
+            Self::Object(key) => write!(f, "object/{:032x}", key.id),
             Self::Partition(topic, number, field) => write!(f, "kafka/{topic}/{number}{}", field.name()),
             Self::Routed(folder, field) => write!(f, "table/{folder}/{}", field.name()),
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{DatabaseOrigin, Positions, Provenance, Receipt, Timestamp};
+use super::{DatabaseOrigin, FileLayout, Positions, Provenance, Receipt, Timestamp};
 
 /// A span of its batch's bytes.
 #[derive(Clone, Copy, Debug)]
@@ -39,6 +39,11 @@ pub trait Origin: Send + Sync {
 
     /// Set if the messages are a database's own rows and changes.
     fn database(&self) -> Option<&dyn DatabaseOrigin> {
+        None
+    }
+
+    /// Set if the messages are of a file that says more of them than their bytes do.
+    fn layout(&self) -> Option<&FileLayout> {
         None
     }
 

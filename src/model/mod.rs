@@ -6,6 +6,7 @@ mod column;
 mod database;
 mod hint;
 mod key;
+mod layout;
 mod letter;
 mod notes;
 mod partition;
@@ -18,14 +19,15 @@ mod timeline;
 mod timestamp;
 
 pub use app_id::{
-    AppId, DatabaseField, EpochField, FileField, FileId, PartitionField, Positions, RoutedField, ShardField, SourceId,
-    StreamField, StreamId, TableField,
+    AppId, DatabaseField, EpochField, FileField, FileId, ObjectKey, PartitionField, Positions, RoutedField, ShardField,
+    SourceId, StreamField, StreamId, TableField,
 };
 pub use batch::{Batch, Message, Origin};
 pub use column::{Column, Type, UTC, VARIANT, arrow_fields, column_name, fold_name, fold_names, is_near_miss};
 pub use database::{DatabaseOrigin, Engine, Entry, Field, FieldType, KeyValues, Operation, Relation, Scalar};
 pub use hint::{Hint, OlderRows};
 pub use key::{Floors, KeyHash, KeyState, Keying, ROW_HASH, RowAddress, Style};
+pub use layout::{CellKind, CsvField, CsvHeader, DecimalMark, FileLayout};
 pub use letter::{DeadLetter, Wrapping};
 pub use notes::Notes;
 pub use partition::{Derivation, Partition, TimePart};
@@ -57,6 +59,9 @@ pub enum Format {
     Json,
     Avro,
     Raw,
+    /// These two are for whole files. Their dead letters are JSON.
+    Csv,
+    Parquet,
 }
 
 /// What to do when what exactly-once relies on is gone.

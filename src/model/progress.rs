@@ -28,12 +28,14 @@ pub enum Receipt {
     Message(Identity),
     /// The commit consumes the dead letter.
     Letter(MessageId),
+    /// It only stands for other messages, and its source wants to hear when those have landed.
+    Echo(MessageId),
 }
 
 impl Receipt {
     pub fn id(self) -> MessageId {
         match self {
-            Self::Message(Identity { id, .. }) | Self::Letter(id) => id,
+            Self::Message(Identity { id, .. }) | Self::Letter(id) | Self::Echo(id) => id,
         }
     }
 }
@@ -43,6 +45,7 @@ pub struct Progress {
     pub positions: Positions,
     pub messages: Vec<Identity>,
     pub letters: Vec<MessageId>,
+    pub echoes: Vec<MessageId>,
 }
 
 impl Progress {
@@ -59,6 +62,7 @@ impl Progress {
                 self.messages.push(new)
             }
             Some(Receipt::Letter(id)) if self.letters.last() != Some(&id) => self.letters.push(id),
+            Some(Receipt::Echo(id)) => self.echoes.push(id),
             Some(_) => {}
         }
         true

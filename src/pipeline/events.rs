@@ -7,13 +7,14 @@ use anyhow::Result;
 
 use super::selection::Selection;
 use crate::format::{ChangeEvent, Events, Naming, Options, Parsed, Parser, Retry, Route, avro};
-use crate::model::{Batch, Timestamp};
-use crate::sink::{Routed, Template};
+use crate::model::{AppId, Batch, SourceId, Timestamp};
+use crate::sink::{Routed, Tables, Template};
 
 /// What an event holds besides its text, from parsing to the commit.
 const EVENT_BYTES: usize = 700;
 /// Its text is held as it came, as columns and as Parquet.
 const TEXT_COPIES: usize = 3;
+const MOST_ROUTES: usize = 500;
 const REMEMBERED_TOPICS: usize = 10_000;
 
 /// What worker threads need to make events of a batch.
@@ -29,6 +30,8 @@ pub struct Reader {
 pub struct Router {
     pub reader: Arc<Reader>,
     template: Option<Template>,
+    /// With `--route`, the folders that there are.
+    made: Option<HashSet<String>>,
     last_arrival: i64,
     /// Where each topic's events last went. A tombstone has only its topic to go by.
     topics: HashMap<String, Arc<Route>>,
@@ -40,6 +43,16 @@ pub struct Shares {
     pub routed: BTreeMap<String, Routed>,
     /// The changes of tables that are not wanted.
     pub filtered: u64,
+}
+
+fn admit(folder: String, made: &mut Option<HashSet<String>>) -> Result<String, String> {
+    match made.as_mut().filter(|made| !made.contains(&folder)) {
+        Some(made) if made.len() >= MOST_ROUTES => Err(format!(
+            "its table would be one more than the {MOST_ROUTES} that --route may make; redrive with an expression that has fewer values"
+        )),
+        Some(made) => Ok((made.insert(folder.clone()), folder).1),
+        None => Ok(folder),
+    }
 }
 
 /// What a batch will take if each message is one event.
@@ -98,10 +111,14 @@ impl Reader {
 }
 
 impl Router {
-    pub fn new(options: Arc<Options>, selection: Selection, template: Option<Template>) -> Self {
+    pub fn new(options: Arc<Options>, selection: Selection, tables: &Tables) -> Self {
+        let folder = |id: &AppId| {
+            if let AppId::Source(_, SourceId::Routed(folder, _)) = id { Some(folder.to_string()) } else { None }
+        };
+        let made = options.route.as_ref().map(|_| tables.root().positions().keys().filter_map(folder).collect());
         let reader =
             Arc::new(Reader { parser: Parser::new(options.clone()), options, selection, expanded: Mutex::default() });
-        Self { reader, template, last_arrival: i64::MIN, topics: HashMap::new() }
+        Self { reader, template: tables.template().cloned(), made, last_arrival: i64::MIN, topics: HashMap::new() }
     }
 
     /// From now on, each copied row of these database tables is an event.
@@ -136,7 +153,7 @@ impl Router {
                 Some(same) => same,
                 None => (
                     event.route.clone(),
-                    template.fill(&event.route).map(|folder| {
+                    template.fill(&event.route).and_then(|folder| admit(folder, &mut self.made)).map(|folder| {
                         let share = shares.routed.entry(folder).or_default();
                         let own = reader.selection.options_of(&event.route);
                         share.options.extend(

@@ -73,7 +73,9 @@ enum Piece {
 
 impl Open {
     fn cover(&mut self, batch: &Batch) {
-        self.messages += avro::count_messages(batch);
+        // What only stands for other messages is not counted again.
+        let is_echo = batch.origin.layout().is_some_and(|it| it.fault.is_none()) && batch.payload_size() == 0;
+        self.messages += if is_echo { 0 } else { avro::count_messages(batch) };
         self.progress.add(batch);
     }
 

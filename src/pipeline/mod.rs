@@ -101,8 +101,7 @@ impl Pipeline {
         let tools = Tools { world: world.clone(), options: options.clone(), registry: lookups.registry };
         let gatherer = Gatherer {
             intake: Intake::new(source, &config, stop.clone(), meter.clone(), tools.clone()),
-            router: needs_events
-                .then(|| Router::new(options.clone(), config.selection.clone(), tables.template().cloned())),
+            router: needs_events.then(|| Router::new(options.clone(), config.selection.clone(), &tables)),
             options,
             survey: tables.survey(config.selection.options.iter().map(|(_, own)| &**own)),
             budgets: tables.budgets().clone(),
@@ -169,9 +168,9 @@ impl Pipeline {
 
     /// Gathers one flush, and says what would come of it. Nothing is written, and no message is acknowledged.
     pub async fn preview(&mut self) -> Result<Tally> {
-        let (options, template) = (self.tools.options.clone(), self.tables.template().cloned());
+        let options = self.tools.options.clone();
         // Events keep their rows until the commit.
-        self.gatherer.router = Some(Router::new(options, self.config.selection.clone(), template));
+        self.gatherer.router = Some(Router::new(options, self.config.selection.clone(), &self.tables));
         self.tables.write_nothing();
         let sample = async {
             self.restart().await?;
@@ -399,7 +398,7 @@ impl Pipeline {
             // Their writer may have died before it published its dead letters.
             self.tables.publish().await?;
         }
-        ids.extend(progress.messages.iter().map(|identity| identity.id));
+        ids.extend(progress.messages.iter().map(|identity| identity.id).chain(progress.echoes));
         if !self.owed.is_empty() {
             ids.iter().for_each(|id| _ = self.owed.remove(id));
         }

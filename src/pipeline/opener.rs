@@ -6,7 +6,7 @@ use anyhow::Result;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
-use crate::format::{Options, avro, inflate, is_compressed};
+use crate::format::{Options, avro, inflate, is_compressed, transcode};
 use crate::lookup::Registry;
 use crate::model::{Batch, Format};
 use crate::runtime::World;
@@ -37,6 +37,10 @@ impl Tools {
             && batch.messages.iter().any(|message| is_compressed(batch.bytes(message)));
         let (batch, rest) =
             if is_packed { self.world.compute(move || Ok(inflate(batch))).await? } else { (batch, None) };
+        let batch = match self.options.encoding.filter(|_| !is_from_text) {
+            Some(encoding) => transcode(batch, encoding),
+            None => batch,
+        };
         if let Some(registry) = self.registry.filter(|_| self.options.format == Format::Avro) {
             for id in self.options.schemas.missing(&batch, &self.options) {
                 let schema = registry.schema(id).await?.and_then(|text| avro::Schema::new(text, self.options.cdc));

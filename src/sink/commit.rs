@@ -86,14 +86,13 @@ impl TableWriter {
             let downstream = self.downstream(&mut staged, shared).await?;
             let mut proposal = self.propose(&mut staged, progress, &consumed_letters, shared).await?;
             proposal.stamp(tables.clone());
+            let moved = self.move_positions(&mut proposal, &progress.positions);
             let stale = match self.commit(proposal, &mut staged, downstream).await? {
                 CommitOutcome::Stale(stale) => stale,
                 CommitOutcome::Committed(_) => {
                     self.note_if_remembered();
-                    self.seen.extend(progress.positions.clone().into_iter().chain(tables.clone()));
-                    if self.role == Role::Routed {
-                        self.covered.extend(progress.positions.clone());
-                    }
+                    self.seen.extend(tables.clone());
+                    self.see(moved);
                     if is_redrive || !staged.tally.letters.is_empty() {
                         shared.letters.lock().await.publish(&self.table).await?;
                     }
@@ -185,7 +184,7 @@ impl TableWriter {
         let (files, ()) = futures::try_join!(write, record_messages)?;
         proposal.add_files(files);
         shared.letters.lock().await.decide(&mut proposal, &self.table, &tally.letters, consumed).await?;
-        proposal.move_positions(&progress.positions, &self.seen);
+
         Ok(proposal)
     }
 

@@ -236,6 +236,7 @@ impl Tables {
                 positions: std::mem::take(&mut progress.positions),
                 messages: root_ids.unwrap_or_else(|| progress.messages.clone()),
                 letters: progress.letters.iter().copied().filter(|id| !consumed.contains(id)).collect(),
+                echoes: Vec::new(),
             };
             match root.land(root_staged, Record::Root { progress: &own, tables, is_needed }, shared).await? {
                 Ok(landed) => tally.add(&landed.tally),

@@ -13,6 +13,7 @@ mod hints;
 mod history;
 mod index;
 mod land;
+mod ledger;
 mod letters;
 mod mirror;
 mod notices;

@@ -13,7 +13,7 @@ use crate::format::{DropList, Survey};
 use crate::model::{Column, Recipe, shell_word};
 
 /// Another engine's table keeps its metadata unless a pipeline has one of these.
-const NAMING_FIELDS: [&str; 6] = ["drop", "hash", "transform", "where", "history", "deletes"];
+const NAMING_FIELDS: [&str; 7] = ["order-by", "drop", "hash", "transform", "where", "history", "deletes"];
 
 /// The values of `--drop` in `wanted` that `own` does not cover.
 fn undropped<'r>(wanted: &'r [String], own: &[String]) -> impl Iterator<Item = &'r String> + use<'r> {
@@ -29,6 +29,7 @@ fn lacking(known: &Recipe, own: &Recipe) -> Vec<String> {
     let drops = undropped(known.values("drop"), own.values("drop")).map(|path| format!("--drop {}", shell_word(path)));
     let transforms = known.values("transform").iter().filter(|known| !own.sets(&Recipe::column_of(known)));
     let hashes = undropped(known.values("hash"), &[own.values("hash"), own.values("drop")].concat());
+    let order = known.values("order-by").iter().filter(|_| own.values("order-by") != known.values("order-by"));
     let history = known.values("history").iter().filter(|_| own.values("history").is_empty());
     let marks = known.values("deletes").iter().filter(|it| *it == "mark" && own.values("deletes").is_empty());
     let others = [
@@ -36,6 +37,7 @@ fn lacking(known: &Recipe, own: &Recipe) -> Vec<String> {
         ("hash", hashes.collect()),
         ("history", history.collect()),
         ("deletes", marks.collect()),
+        ("order-by", order.collect()),
     ];
     let others = others
         .iter()

@@ -22,10 +22,16 @@ enum Part {
     Db,
     Schema,
     Table,
+    Route,
 }
 
-const PLACEHOLDERS: [(&str, Part); 4] =
-    [("topic", Part::Topic), ("db", Part::Db), ("schema", Part::Schema), ("table", Part::Table)];
+const PLACEHOLDERS: [(&str, Part); 5] = [
+    ("route", Part::Route),
+    ("topic", Part::Topic),
+    ("db", Part::Db),
+    ("schema", Part::Schema),
+    ("table", Part::Table),
+];
 
 /// Where a pipeline writes: one table, or many under a prefix.
 #[derive(Clone, Debug)]
@@ -48,7 +54,7 @@ impl std::str::FromStr for Address {
         while let Some((start, name)) = placeholder(rest) {
             let known = PLACEHOLDERS.iter().find(|(known, _)| *known == name);
             let (_, part) = known.ok_or_else(|| {
-                format!("{{{name}}} is not a placeholder; use {{topic}}, {{db}}, {{schema}} or {{table}}")
+                format!("{{{name}}} is not a placeholder; use {{topic}}, {{db}}, {{schema}}, {{table}} or {{route}}")
             })?;
             parts.extend([Part::Text(rest[..start].to_owned()), part.clone()]);
             rest = &rest[start + name.len() + 2..];
@@ -78,8 +84,7 @@ impl Address {
 
     /// The folders of the tables that the placeholders could have named.
     pub async fn discover(&self, place: &Store) -> Result<Vec<String>> {
-        let Some(Template(parts)) = &self.template else { return Ok(Vec::new()) };
-        let pattern: String = parts.iter().map(|part| if let Part::Text(text) = part { text } else { "*" }).collect();
+        let Some(pattern) = self.template.as_ref().map(Template::wildcards) else { return Ok(Vec::new()) };
         let mut found = vec![String::new()];
         for segment in pattern.split('/').chain(["_delta_log"]) {
             let is_wanted = |name: &String| {
@@ -110,6 +115,15 @@ impl Template {
         self.0.iter().any(|part| matches!(part, Part::Db | Part::Schema | Part::Table))
     }
 
+    /// With a `*` for each placeholder.
+    pub fn wildcards(&self) -> String {
+        self.0.iter().map(|part| if let Part::Text(text) = part { text } else { "*" }).collect()
+    }
+
+    pub fn needs_routes(&self) -> bool {
+        self.0.contains(&Part::Route)
+    }
+
     pub fn needs_topics(&self) -> bool {
         self.0.contains(&Part::Topic)
     }
@@ -138,7 +152,7 @@ impl Template {
                 Part::Topic => route.topic.as_ref(),
                 Part::Db => route.db.as_ref(),
                 Part::Schema => route.schema.as_ref().or(route.db.as_ref()),
-                Part::Table => route.table.as_ref(),
+                Part::Table | Part::Route => route.table.as_ref(),
             };
             let name = name.filter(|name| !name.is_empty());
             escape(

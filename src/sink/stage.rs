@@ -15,7 +15,7 @@ use super::writer::{Role, Shared, TableWriter};
 use crate::delta::{Definition, FileWriter, IdsToCheck};
 use crate::format::{ChangeDecoder, Events, Folded, Outcome};
 use crate::lookup::Documents;
-use crate::merge::{Known, Lookup};
+use crate::merge::{Known, Lookup, Row};
 use crate::meter::Counts;
 use crate::model::{Column, KeyHash, Keying, RANK_COLUMNS, RowAddress, Style, TableField};
 use crate::runtime::Allowance;
@@ -147,6 +147,7 @@ impl TableWriter {
 
     /// A routed table may be ahead of the root.
     async fn remove_landed(&mut self, events: &mut Events) -> Result<()> {
+        self.look_up_objects(events).await?;
         if !self.covered.is_empty() {
             events.retain(|event| !event.batch.origin.is_covered(event.message(), &self.covered));
         }
@@ -190,6 +191,7 @@ impl TableWriter {
             known.rows = self.keys.fetch(&self.table, &wanted.rows, decoder.stored_columns(&wanted), allowance).await?;
         } else if !key.is_empty() {
             known.key_states = self.keys.key_states(&batch.keys).await?;
+            self.rank_by_column(&mut known, allowance).await?;
             let (key_changes, mut positions) = (batch.key_change_positions(dialect), batch.displaced_positions(&known));
             positions.extend(&key_changes);
             known.vacated = self.keys.vacated(&positions).await?;
@@ -198,6 +200,28 @@ impl TableWriter {
             known.rows = self.keys.fetch(&self.table, &wanted.rows, decoder.stored_columns(&wanted), allowance).await?;
         }
         Ok(known)
+    }
+
+    /// With `--order-by`: gives a position to the stored rows that have only that column.
+    async fn rank_by_column(&self, known: &mut Known, allowance: &Arc<Allowance>) -> Result<()> {
+        let (columns, name) =
+            (self.table.layout().map_or(&[][..], |it| &it.columns), self.options.decode.order_by.as_ref());
+        let Some(column) = name.and_then(|name| Column::named(columns, name)) else { return Ok(()) };
+
+        let states = Vec::from_iter(
+            known.key_states.iter_mut().filter(|it| it.rank.is_some_and(|rank| rank.position.is_none())),
+        );
+        let rows = self
+            .keys
+            .fetch(&self.table, &Vec::from_iter(states.iter().filter_map(|it| it.row)), vec![column.clone()], allowance)
+            .await?;
+        for state in states {
+            if let (Some(Row::Typed(row)), Some(rank)) = (state.row.and_then(|place| rows.get(&place)), &mut state.rank)
+            {
+                rank.position = row.ordinal(&column.name);
+            }
+        }
+        Ok(())
     }
 
     fn definition_after(&self, folded: &Folded) -> Result<Arc<Definition>> {

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use async_trait::async_trait;
 
+use super::file::objects::OBJECT;
 use crate::delta::Store;
 use crate::model::{Attributes, Batch, Message, Order, Origin, Positions, Provenance, Receipt, Timestamp};
 use crate::sink::{DeadLetters, Letters, REDRIVE_FENCE, StoredLetter, Tables};
@@ -26,9 +27,12 @@ pub struct Redrive {
     started: Timestamp,
     fence: i64,
     is_stopped: bool,
+    /// It takes the letters that stand for whole objects, and no others.
+    pub takes_objects: bool,
 }
 
 /// Whose letters are taken.
+#[derive(Clone)]
 pub enum Pipelines {
     Only(String),
     AllBut(Vec<String>),
@@ -54,7 +58,13 @@ impl Redrive {
             letters: None,
             fence: 0,
             is_stopped: false,
+            takes_objects: false,
         }
+    }
+
+    pub async fn has_any(&mut self) -> Result<bool> {
+        self.seek(&Positions::new()).await?;
+        Ok(matches!(self.next().await?, Event::Batch(_)))
     }
 
     fn wants(&self, stored: &StoredLetter) -> bool {
@@ -69,6 +79,7 @@ impl Redrive {
         };
         is_ours
             && is_chosen
+            && (stored.letter.position == OBJECT) == self.takes_objects
             && stored.redriven < Some(self.started)
             && self.times.contains(&stored.letter.rejected.unwrap_or_default())
     }

@@ -13,7 +13,8 @@ use crate::pipeline::Memory;
 const TOP_KEYS: [&str; 6] = ["memory", "metrics", "prices", "log-format", "defaults", "pipelines"];
 /// Options that are about the process, and so have no place in a pipeline.
 const NOT_IN_PIPELINES: [&str; 8] = ["memory", "metrics", "prices", "name", "check", "dry-run", "report", "help"];
-const TABLE_KEYS: [&str; 21] = [
+const TABLE_KEYS: [&str; 22] = [
+    "order-by",
     "hash",
     "deletes",
     "change-feed",

@@ -3,6 +3,7 @@
 mod database;
 mod kafka;
 mod kinesis;
+mod objects;
 mod sqs;
 
 use std::ffi::OsString;
@@ -17,20 +18,23 @@ use self::database::DatabaseOptions;
 pub use self::database::{PostgresOptions, open_mongo, open_postgres};
 use self::kafka::KafkaOptions;
 use self::kinesis::KinesisOptions;
+pub use self::objects::object_settings;
 use self::sqs::SqsOptions;
 use super::values::{share, size, text_file, time};
 use super::{PipelineOptions, Session};
 use crate::delta::mistyped_url;
-use crate::model::{AppId, CLOCK_MARGIN, SourceId, Timestamp};
+use crate::model::{AppId, CLOCK_MARGIN, Format, SourceId, Timestamp};
 use crate::pipeline::Config;
 use crate::sink::Tables;
 use crate::source::database::Mirror;
-use crate::source::file::{Files, Pipe};
+use crate::source::file::objects::{Objects, Prefix, Settings};
+use crate::source::file::{Files, Glob, Input, ParquetPipe, Pipe};
 use crate::source::{self, Beginning, KafkaAddress, Landed, Source};
 
 #[derive(Clone)]
 pub enum Address {
     Path(PathBuf),
+    Objects(Prefix),
     Sqs(source::sqs::Address),
     Kinesis(Vec<source::kinesis::Address>),
     Kafka(KafkaAddress),
@@ -48,6 +52,9 @@ impl Address {
         if let Some(topics) = KafkaAddress::parse(&lossy) {
             return topics.map(Self::Kafka);
         }
+        if let Some(prefix) = Prefix::parse(&lossy) {
+            return prefix.map(Self::Objects);
+        }
         if let Some(server) = source::postgres::Address::parse(&lossy) {
             return server.map(Self::Postgres);
         }
@@ -59,7 +66,7 @@ impl Address {
         match source::sqs::Address::parse(&lossy) {
             Some(queue) => queue.map(Self::Sqs),
             None if lossy.contains("://") => {
-                Err("a source is a file, a folder, - for standard input, sqs://NAME, kinesis://NAME, kafka://BROKER/TOPIC, postgres://USER@HOST/DATABASE or mongodb://HOST/DATABASE".to_owned())
+                Err("a source is a file, a folder, - for standard input, s3://BUCKET/PREFIX, sqs://NAME, kinesis://NAME, kafka://BROKER/TOPIC, postgres://USER@HOST/DATABASE or mongodb://HOST/DATABASE".to_owned())
             }
             None if let Some((scheme, rest)) = mistyped_url(&lossy).filter(|_| !Path::new(&text).exists()) => {
     Err(format!("did you mean {scheme}://{rest}?"))
@@ -94,6 +101,10 @@ pub struct SourceOptions {
     /// Stop once caught up. Files always do
     #[arg(long)]
     pub drain: bool,
+
+    /// The queue's messages are S3's notifications: land the objects that they name
+    #[arg(long)]
+    pub objects: bool,
 
     /// Where a stream starts when the table holds no position: earliest, latest, a time, or @FILE
     /// with the last position that has landed for each shard or partition [default: earliest]
@@ -185,7 +196,12 @@ impl SourceOptions {
         let has_topic = table.template.as_ref().is_some_and(|template| template.needs_topics());
         let topic = has_topic.then_some("a database has no topics; write {table} in the path");
         let of_database = pipeline.conflict_with_database().or(topic).filter(|_| address.is_database());
-        of_database.or(pipeline.conflict(table)).or(self.conflict(address))
+        let has_files = self.objects || matches!(address, Address::Path(_) | Address::Objects(_));
+        let is_of_files = matches!(pipeline.reading().format, Some(Format::Csv | Format::Parquet)) && !has_files;
+        let of_files = is_of_files.then_some(
+            "--format csv and parquet are for files and objects; if the messages name objects, pass --objects",
+        );
+        of_database.or(of_files).or(pipeline.conflict(table)).or(self.conflict(address))
     }
 
     /// Options that this source has no use for, and would seem to have obeyed.
@@ -194,6 +210,10 @@ impl SourceOptions {
         let has_one_topic = matches!(address, Address::Kafka(address) if address.single_topic().is_some());
         let postgres = &self.database.postgres;
         let conflicts = [
+            (
+                self.objects && !matches!(address, Address::Sqs(_)),
+                "--objects is for a queue of S3's notifications; leave it out",
+            ),
             (has_bounds && !address.has_shards(), "--from and --until are for Kinesis and Kafka; leave them out"),
             (
                 !self.database.resync.is_empty() && !address.is_database(),
@@ -220,7 +240,7 @@ impl SourceOptions {
     pub async fn check_beginning(&self, address: &Address, tables: &Tables) -> Result<()> {
         let (root, is_appending) = (tables.root(), !tables.options().decode.is_keyed());
         let has_positions = root.positions().keys().any(|id| match id {
-            AppId::Source(_, source) => !matches!(source, SourceId::File(..) | SourceId::Routed(..)),
+            AppId::Source(_, source) => !matches!(source, SourceId::File(..) | SourceId::Routed(..) | SourceId::Ledger),
             AppId::Plain(name) => {
                 name.rsplit_once('-').is_some_and(|(app_id, _)| Some(app_id) == self.kafka.app_id.as_deref())
             }
@@ -242,7 +262,7 @@ impl SourceOptions {
     pub async fn open(
         &self,
         address: &Address,
-        table: &crate::sink::Address,
+        (table, options): (&crate::sink::Address, &PipelineOptions),
         config: &mut Config,
         session: &Session,
     ) -> Result<Box<dyn Source>> {
@@ -257,20 +277,43 @@ impl SourceOptions {
             config.memory.0 -= prefetch;
             config.flush.interval = config.flush.interval.min(self.kinesis.max_fetch_time.unwrap_or(Duration::MAX));
         }
-        let (format, world, meter) = (config.table.decode.format, session.world.clone(), session.meter.clone());
+        let (reading, world, role) = (options.reading(), session.world.clone(), self.assume_role.as_deref());
         Ok(match address {
             Address::Path(path) if address.is_pipe() => {
-                Box::new(Pipe::new((path != Path::new("-")).then(|| path.clone()), format, world))
+                match (reading.format, (path != Path::new("-")).then(|| path.clone())) {
+                    (Some(Format::Parquet), path) => Box::new(ParquetPipe::new(path, world)),
+                    (_, path) => Box::new(Pipe::new(path, &reading, world)),
+                }
             }
             Address::Path(path) => {
-                path.metadata().map_err(|error| anyhow!("cannot read {}: {error}; check the path", path.display()))?;
-                Box::new(Files::new(path.clone(), config.table.name.clone(), format, world, meter))
+                let (root, glob) = match path.to_str().filter(|_| !path.exists()).map(Glob::split) {
+                    Some((folder, glob @ Some(_))) => {
+                        (PathBuf::from(if folder.is_empty() { "." } else { folder }), glob)
+                    }
+                    _ => (path.clone(), None),
+                };
+                root.metadata().map_err(|error| anyhow!("cannot read {}: {error}; check the path", root.display()))?;
+                let store = table.root(&session.stores(&table.location, None).await?.0, None)?.0;
+                let input = Input { root, glob, pipeline: config.table.name.as_str().into(), reading };
+                Box::new(Files::new(input, store, session.meter.clone()))
+            }
+            Address::Objects(prefix) => {
+                let period = (!self.drain).then_some(config.flush.interval.max(Duration::from_millis(100)));
+                let settings = object_settings(table, options, config, role, session).await?;
+                Box::new(Objects::new(
+                    Settings { prefix: Some(prefix.clone()), is_announced: false, period, ..settings },
+                    None,
+                ))
+            }
+            Address::Sqs(address) if self.objects => {
+                let queue = Box::new(self.queue(address, config, session).await?);
+                Box::new(Objects::new(object_settings(table, options, config, role, session).await?, Some(queue)))
             }
             Address::Kinesis(streams) => Box::new(self.kinesis(streams, config, prefetch, session).await?),
             Address::Kafka(topics) => self.kafka(topics, table, config, prefetch, session).await?,
             Address::Postgres(address) => {
                 let settings = self.database_settings(table, config, session).await?;
-                let (names, role) = (&self.database.postgres, self.assume_role.as_deref());
+                let names = &self.database.postgres;
                 Box::new(Mirror::new(Arc::new(open_postgres(address, names, role, settings, session).await?)))
             }
             Address::Mongo(url) => {

@@ -8,6 +8,7 @@ mod cache;
 mod failure;
 mod folder;
 mod location;
+mod object;
 mod s3;
 mod storage;
 mod written;
@@ -28,6 +29,7 @@ pub use self::cache::Cache;
 #[cfg(test)]
 pub use self::failure::transient;
 pub use self::location::{Location, mistyped_url};
+pub use self::object::Unreadable;
 pub use self::s3::Aws;
 pub use self::storage::Storage;
 use self::written::Written;
@@ -138,7 +140,7 @@ impl Store {
 
     /// A path that starts with a slash is taken from the bucket's or the disk's root.
     fn path(&self, relative: &str) -> Result<Path> {
-        let path = if relative.starts_with('/') {
+        let path = if relative.starts_with('/') || self.root.as_ref().is_empty() {
             Path::parse(relative)
         } else {
             Path::parse(format!("{}/{relative}", self.root))

@@ -15,7 +15,7 @@ use regex_lite::Regex;
 use super::needed::Needed;
 use crate::delta::log::{EMPTIED, Wanted};
 use crate::delta::store::StoredObject;
-use crate::delta::{FORMAT_1_NOTES, NOTES, Table, Version, catalog_path, markers};
+use crate::delta::{FORMAT_1_NOTES, NOTES, Table, Version, catalog_path, ledger, markers};
 use crate::model::{AppId, DatabaseField, SourceId, Timestamp};
 
 const DEFAULT_LOG_RETENTION: Duration = Duration::from_secs(30 * 86_400);
@@ -170,14 +170,18 @@ impl Table {
         let catalogs = Vec::from_iter(self.positions().iter().filter_map(|(id, number)| {
             matches!(id, AppId::Source(_, SourceId::Database(DatabaseField::Catalog))).then(|| catalog_path(*number))
         }));
+        let ledgers = self.needed_by_ledgers(&notes, settled).await?;
         let is_expired = |note: &StoredObject| match ["ids-", "catalog-"].iter().any(|it| name(note).starts_with(it)) {
+            _ if name(note).starts_with("ledger-") => note.modified < settled && !ledgers.contains(&note.path),
             true => note.modified < oldest_entry.before(BEFORE_COMMIT) && !catalogs.contains(&note.path),
             false => {
                 note.modified < settled && segments.as_ref().is_some_and(|segments| !segments.contains(&note.path))
             }
         };
         let is_ours = |note: &StoredObject| {
-            ["ids-", "markers-", "deleted-", "check-", "catalog-"].iter().any(|kind| name(note).starts_with(kind))
+            ["ids-", "markers-", "deleted-", "check-", "catalog-", "ledger-"]
+                .iter()
+                .any(|kind| name(note).starts_with(kind))
         };
         Ok(Expired {
             data,
@@ -187,6 +191,22 @@ impl Table {
                 .filter(|object| log_version(object).is_some_and(|version| version < first_kept))
                 .collect(),
         })
+    }
+
+    /// The files of the ledgers as they are, and as they were at the cutoff.
+    async fn needed_by_ledgers(&self, notes: &[StoredObject], cutoff: Timestamp) -> Result<Vec<String>> {
+        let is_pointer = |(id, _): &(&AppId, _)| matches!(id, AppId::Source(_, SourceId::Ledger));
+        let mut manifests = Vec::from_iter(
+            self.positions().iter().filter(is_pointer).map(|(_, manifest)| *manifest).filter(|it| *it != 0),
+        );
+        let listed = notes.iter().filter_map(|note| Some((note.modified, ledger::manifest_in(name(note))?)));
+        let has_changed = listed.clone().any(|(time, _)| time >= cutoff);
+        manifests.extend(listed.filter(|(time, _)| has_changed && *time < cutoff).max().map(|(_, manifest)| manifest));
+        let mut paths = Vec::new();
+        for manifest in manifests {
+            paths.extend(ledger::paths_of(self.store(), manifest).await?);
+        }
+        Ok(paths)
     }
 
     /// The files that are live, or were at any time since the cutoff.

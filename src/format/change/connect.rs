@@ -125,6 +125,12 @@ impl Shape {
         shape
     }
 
+    /// For records that are plain JSON already.
+    pub fn of_columns(columns: Vec<Column>) -> Self {
+        let logical = columns.iter().map(|column| (column.field().to_owned(), Logical::Plain)).collect();
+        Self { columns, logical, ..Self::default() }
+    }
+
     /// A record with Connect's spellings made plain. `columns` are those that it goes into, as far as they are known.
     /// The fields to be `hashed` have been made plain already.
     pub fn convert(&self, record: &[u8], columns: &[Column], hashed: &Hashing) -> Option<Vec<u8>> {

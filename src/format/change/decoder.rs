@@ -154,9 +154,14 @@ impl ChangeDecoder {
                 }
             };
             self.remarks.extend(remarks);
+            let order = self.read.table.options.order_by.as_deref();
+            let order = order.map(|name| Column::named(&self.read.target.columns, name).map_or(name, |it| &it.name));
             let mut changes = Arc::make_mut(&mut self.batch).changes.iter_mut();
             for (ops, remarks) in ops {
-                ops.into_iter().zip(&mut changes).for_each(|(op, change)| change.op = op);
+                for (op, change) in ops.into_iter().zip(&mut changes) {
+                    change.op = op;
+                    order.into_iter().for_each(|column| rank_by(column, change));
+                }
                 self.remarks.extend(remarks);
             }
             let has_rows = || {
@@ -179,6 +184,16 @@ impl ChangeDecoder {
             }
             has_ops = false;
         }
+    }
+}
+
+fn rank_by(column: &str, change: &mut Change) {
+    let Op::Put(Some(row)) = &change.op else { return };
+    change.rank.position = row.ordinal(column);
+    if change.rank.position.is_none() {
+        change.op = Op::Refuse(format!(
+            "its {column:?} is missing, or is no integer, date or time, so --order-by cannot rank it; give that column such a type with --schema, or set it with --transform"
+        ));
     }
 }
 

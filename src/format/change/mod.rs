@@ -4,6 +4,7 @@
 //! the table is done once its events are together, by a [`ChangeDecoder`]: values are converted and
 //! decoded into columns, and keys are hashed.
 
+mod aws;
 mod chunks;
 mod connect;
 mod debezium;
@@ -35,6 +36,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+pub use self::aws::AwsDialect;
 pub use self::connect::ANY_JSON;
 pub(super) use self::connect::{Shape, Shapes};
 pub use self::decoder::ChangeDecoder;

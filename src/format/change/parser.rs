@@ -4,16 +4,18 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::aws::Translated;
 use super::connect::Shapes;
 use super::debezium::{self, Message};
 use super::direct::Relations;
 use super::{Body, ChangeEvent, Connector, Route, Sent, Verb};
 use crate::format::rows::Refusal;
+use crate::format::rules::Subject;
 use crate::format::unpack::{Place, Rejected, Sink, Unpacker, unframed};
-use crate::format::{Cdc, Options, Retry};
+use crate::format::{Cdc, Expression, Options, Retry};
 use crate::json;
 use crate::model::{
-    Batch, Format, Logged, MAX_RECORD_BYTES, Order, Provenance, RECORD_OVERHEAD, Rank, Style, Timestamp,
+    Batch, Format, Logged, MAX_RECORD_BYTES, Order, Provenance, RECORD_OVERHEAD, Rank, Style, Timestamp, Wrapping,
 };
 
 pub struct Parser {
@@ -60,8 +62,8 @@ impl Parser {
         let batch = Arc::new(batch);
         let events = Vec::with_capacity(batch.messages.len());
         let parsed = Parsed { batch: batch.clone(), events, copied_bytes: 0, heartbeat: None };
-        let (by_topic, debezium) = Default::default();
-        let mut sink = Parsing { parser: self, parsed, before: first, by_topic, debezium };
+        let (by_topic, debezium, by_value) = Default::default();
+        let mut sink = Parsing { parser: self, parsed, before: first, by_topic, debezium, by_value };
         let mut unpacker = Unpacker::new(&self.options);
         for index in 0..batch.messages.len() {
             let place = Place::of(&batch, index);
@@ -86,6 +88,7 @@ struct Parsing<'a> {
     /// For the last topic's events that name no table.
     by_topic: Arc<Route>,
     debezium: debezium::Reader,
+    by_value: foldhash::HashMap<Vec<u8>, Arc<Route>>,
 }
 
 impl Parsing<'_> {
@@ -96,6 +99,20 @@ impl Parsing<'_> {
         }
         self.parsed.copied_bytes += text.len();
         Bytes::copy_from_slice(text)
+    }
+
+    /// A record's table, by `--route`.
+    fn route(&mut self, expression: &Expression, text: &[u8], place: &Place) -> Result<Arc<Route>, String> {
+        let value = Subject::new(text, place)
+            .value(expression)?
+            .filter(|json| !matches!(json[..], [b'{' | b'[', ..] | [b'"', b'"']));
+        let value = value.ok_or("--route gives no name for its table; redrive with one such as \"type || 'other'\"")?;
+        let route = || {
+            let table = json::string(&value).unwrap_or_else(|| String::from_utf8_lossy(&value)).into_owned();
+            Arc::new(Route { table: Some(table), topic: place.provenance.topic.map(str::to_owned), ..Route::default() })
+        };
+        let known = self.by_value.get(&value).filter(|known| known.topic.as_deref() == place.provenance.topic).cloned();
+        Ok(known.unwrap_or_else(|| self.by_value.entry(value.clone()).insert_entry(route()).get().clone()))
     }
 
     /// Adds an event that is a tombstone until more is known of it.
@@ -149,11 +166,27 @@ impl Sink for Parsing<'_> {
             if options.format != Format::Raw {
                 json::object(text, |cursor, _| cursor.skip()).map_err(Refusal::Bad)?;
             }
+            let route =
+                options.route.as_ref().map(|route| self.route(route, text, place)).transpose().map_err(Refusal::Bad)?;
             let event = self.push(text, text.len() as u64, place);
+            route.into_iter().for_each(|route| event.route = route);
             (event.body, event.style) = (Body::Row(event.sent.bytes.clone(), Verb::Update), Some(Style::Rows));
             return Ok(());
         }
-        self.push(text, text.len() as u64, place);
+        let translated = options.dialect.map(|dialect| dialect.translate(text)).transpose().map_err(Refusal::Bad)?;
+        match translated.unwrap_or(Translated::AsItIs) {
+            Translated::Nothing => return Ok(()),
+            Translated::AsItIs => self.push(text, text.len() as u64, place),
+            Translated::Event(event, key) => {
+                // A stream's own key is no JSON, and says nothing of the table's.
+                let provenance = Provenance { key: key.as_deref(), topic: None, ..place.provenance };
+                self.push(
+                    &event,
+                    event.len() as u64,
+                    &Place { provenance, wrapping: Wrapping::Unwrapped, shape: None, ..*place },
+                )
+            }
+        };
         let Some(event) = self.parsed.events.last_mut() else { return Ok(()) };
         let heartbeat = match self.debezium.read(event, place.provenance.topic, shapes) {
             Ok(Message::Change(route)) => {

@@ -2,6 +2,7 @@
 
 mod avro;
 mod bson;
+mod csv;
 mod json;
 mod postgres;
 #[cfg(test)]
@@ -94,6 +95,16 @@ impl<'t> Rows<'t> {
     /// Makes room for this many times what has been added, and for no column more than `most` values or bytes.
     pub fn reserve(&mut self, times: f64, most: usize) {
         self.fields.builders.iter_mut().for_each(|builder| builder.reserve(times * 1.06, most));
+    }
+
+    /// The index of each field's column, if it has one to itself.
+    pub fn columns_named<'n>(&self, names: impl Iterator<Item = &'n str>) -> Vec<Option<usize>> {
+        let columns = &self.target.columns;
+        let is_free = |index: &usize| ![self.rescue_column, self.source_column].contains(&Some(*index));
+        let found = Vec::from_iter(names.map(|name| Column::find(columns, name).filter(is_free)));
+        let mut takers = vec![0; columns.len()];
+        found.iter().flatten().for_each(|index| takers[*index] += 1);
+        found.into_iter().map(|index| index.filter(|index| takers[*index] == 1)).collect()
     }
 
     /// Whether a column is filled from a record's message.

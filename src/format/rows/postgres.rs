@@ -6,17 +6,12 @@ use super::json::{Reader, Refusal};
 use super::{Extras, Rows};
 use crate::format::postgres::{Datum, Value};
 use crate::json::{Cursor, Object, quote};
-use crate::model::{Column, Field};
+use crate::model::Field;
 
 impl Rows<'_> {
-    /// The index of each field's column, if it has one to itself.
+    /// As [`Self::columns_named`].
     pub fn columns_of(&self, fields: &[Field]) -> Vec<Option<usize>> {
-        let columns = &self.target.columns;
-        let is_free = |index: &usize| ![self.rescue_column, self.source_column].contains(&Some(*index));
-        let found = Vec::from_iter(fields.iter().map(|field| Column::find(columns, &field.name).filter(is_free)));
-        let mut takers = vec![0; columns.len()];
-        found.iter().flatten().for_each(|index| takers[*index] += 1);
-        found.into_iter().map(|index| index.filter(|index| takers[*index] == 1)).collect()
+        self.columns_named(fields.iter().map(|field| field.name.as_str()))
     }
 
     /// `columns` are [those of](Self::columns_of) the fields.

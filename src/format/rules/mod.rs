@@ -104,7 +104,7 @@ impl<'a> Subject<'a> {
     }
 
     /// As JSON, unless it is null.
-    fn value(&self, expression: &Expression) -> Result<Option<Vec<u8>>, String> {
+    pub fn value(&self, expression: &Expression) -> Result<Option<Vec<u8>>, String> {
         match &expression.path {
             Some(path) if !expression.names(KAFKA) => Ok(at(self.text, path).map(<[u8]>::to_vec)),
             _ => self.search(expression).map(|found| (!found.is_null()).then(|| found.to_string().into_bytes())),

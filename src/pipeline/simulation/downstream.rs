@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use arrow_array::RecordBatch;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use serde_json::Value;
 
@@ -24,7 +25,11 @@ fn state(row: &Value) -> State {
 async fn rows_in(store: &Store, path: &Value) -> Vec<Value> {
     let bytes = store.read(&object_path(path.as_str().unwrap())).await.unwrap();
     let batches = ParquetRecordBatchReaderBuilder::try_new(bytes).unwrap().build().unwrap();
-    batches.flat_map(|batch| values(&json::lines(&batch.unwrap()).unwrap())).collect()
+    let compared = |batch: RecordBatch| {
+        let indices = ["id", "n", "_deleted", "_change_type"].map(|name| batch.schema().index_of(name).ok());
+        batch.project(&Vec::from_iter(indices.into_iter().flatten())).unwrap()
+    };
+    batches.flat_map(|batch| values(&json::lines(&compared(batch.unwrap())).unwrap())).collect()
 }
 
 async fn rows_of(store: Store) -> Vec<Value> {

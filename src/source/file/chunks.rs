@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::io::{self, Read};
 use std::sync::Arc;
 
+use arrow_array::RecordBatch;
 use bytes::{Bytes, BytesMut};
 use memchr::{memchr, memchr_iter};
 use xxhash_rust::xxh3::Xxh3Default;
@@ -11,12 +12,17 @@ use xxhash_rust::xxh3::Xxh3Default;
 use super::position::{FileKey, Mark, Position, Stamp};
 use super::text::{self, Text};
 use crate::format::avro::container;
+use crate::format::csv::{self, Hints};
 use crate::json::frame::{self, Frame, Scan, Stop, Tail};
-use crate::model::{Batch, Format, MAX_RECORD_BYTES, Message, Origin, Positions, Provenance, Timestamp};
+use crate::model::{
+    AppId, Batch, Column, FileLayout, Format, MAX_RECORD_BYTES, Message, Origin, Positions, Provenance, Timestamp,
+};
 use crate::runtime::World;
 
 /// Small enough that a chunk is still in the CPU's cache when it is decoded.
 const CHUNK_BYTES: usize = 1 << 20;
+/// What comes before the rows in the text that stands for a Parquet file.
+pub const PARQUET_PREFIX: u64 = 16;
 const REUSED_BUFFERS: usize = 8;
 const CHUNK_MESSAGES: usize = 16 << 10;
 /// How much of a record that is too long goes to the dead letters.
@@ -56,16 +62,35 @@ impl ReadSoFar {
         Mark { offset: self.offset, hash }
     }
 
-    fn positions(&self, (key, stamp): &(FileKey, Stamp)) -> Positions {
-        key.at(Position { mark: self.mark(), stamp: *stamp })
+    fn positions(&self, owner: &Owner) -> Positions {
+        match owner {
+            Owner::Pipe => Positions::new(),
+            Owner::File(key, stamp) => key.at(Position { mark: self.mark(), stamp: *stamp }),
+            Owner::Object(id) => Positions::from([(id.clone(), self.offset as i64)]),
+        }
     }
+}
+
+/// Where a text's position is kept.
+#[derive(Clone)]
+pub enum Owner {
+    Pipe,
+    File(FileKey, Stamp),
+    Object(AppId),
 }
 
 pub struct Chunks {
     name: Arc<str>,
-    /// The file's key among the positions, and its stamp. A pipe has none.
-    file: Option<(FileKey, Stamp)>,
+    owner: Owner,
     format: Format,
+    hints: Hints,
+    layout: FileLayout,
+    /// Why a CSV file cannot be read.
+    refusal: Option<String>,
+    /// Text has been passed over unread, so its lines have not been counted.
+    has_jumped: bool,
+    /// A pipe has paused, so the rows that it has given must do as a sample.
+    pub is_idle: bool,
     world: World,
     /// Text that has been read and not handed on. It starts at `progress`.
     buffer: Bytes,
@@ -74,6 +99,7 @@ pub struct Chunks {
     progress: ReadSoFar,
     oversized: Option<Oversized>,
     cut_short: bool,
+    split_line: Option<u64>,
     /// An Avro container's, once it has been read.
     header: Option<Bytes>,
 }
@@ -87,23 +113,76 @@ struct Oversized {
 }
 
 impl Chunks {
-    pub fn new(name: String, file: Option<(FileKey, Stamp)>, format: Format, world: World) -> Self {
+    pub fn new(name: String, owner: Owner, (format, hints): (Format, &Hints), world: World) -> Self {
         let (name, buffer) = (name.into(), Bytes::new());
         Self {
             name,
-            file,
+            owner,
             format,
+            hints: hints.clone(),
+            layout: FileLayout::default(),
+            refusal: None,
+            has_jumped: false,
+            is_idle: false,
             world,
             buffer,
             used: VecDeque::new(),
             progress: ReadSoFar::default(),
             oversized: None,
             cut_short: false,
+            split_line: None,
             header: None,
         }
     }
 
+    pub fn in_folders(mut self, folders: Arc<[u8]>) -> Self {
+        self.layout.folders = folders;
+        self
+    }
+
+    /// Reads a CSV header from the start of a text, and gives where it ends.
+    fn find_header(&mut self, sample: &[u8], has_more: bool) -> Option<usize> {
+        let (sample, is_cut) = (&sample[..sample.len().min(csv::SAMPLE_BYTES)], sample.len() > csv::SAMPLE_BYTES);
+        match csv::header(sample, has_more || is_cut, &self.hints) {
+            Ok(Some((header, end))) => {
+                self.layout.csv = Some(Arc::new(header));
+                return Some(end);
+            }
+            Ok(None) => self.refusal = is_cut.then(|| "has no header in its first 256 KiB; check --format".to_owned()),
+            Err(why) => self.refusal = Some(why),
+        }
+        None
+    }
+
+    /// Goes on at an offset of a text that starts with `head`, and is then given what follows that offset.
+    pub fn jump(&mut self, head: &[u8], offset: u64) {
+        if self.format == Format::Csv {
+            self.find_header(head, true);
+        }
+        (self.progress.offset, self.has_jumped) = (offset, true);
+    }
+
+    /// How many of a Parquet file's rows are behind.
+    pub fn rows(&self) -> u64 {
+        self.progress.offset.saturating_sub(PARQUET_PREFIX)
+    }
+
+    pub fn take_rows(&mut self, rows: RecordBatch, columns: Arc<[Column]>) -> Batch {
+        let (start, data) = (self.progress.clone(), Bytes::from(vec![0; rows.num_rows()]));
+        self.progress.pass(&data);
+        let messages = (0..rows.num_rows() as u32).map(|row| Message { start: row, end: row + 1, tag: 0 }).collect();
+        self.layout.rows = Some((rows, columns));
+        self.batch(data, messages, start, None)
+    }
+
     pub fn skip(&mut self, text: &mut Text, offset: u64) -> io::Result<Mark> {
+        if self.format == Format::Csv && offset > 0 {
+            let mut start = Vec::new();
+            text::read_some(text, csv::SAMPLE_BYTES as u64 + 1, &mut start)?;
+            self.find_header(&start, false);
+            let rest = std::mem::replace(text, Box::new(io::empty()));
+            *text = Box::new(io::Cursor::new(start).chain(rest));
+        }
         if self.format == Format::Avro && offset > 0 {
             let mut start = Vec::new();
             text::read_some(text, offset.min(MAX_RECORD_BYTES as u64), &mut start)?;
@@ -133,6 +212,13 @@ impl Chunks {
                 break Ok(Tail::More);
             }
         };
+        if self.used.is_empty()
+            && self.buffer.is_empty()
+            && self.progress.offset > 0
+            && matches!(self.format, Format::Raw | Format::Csv)
+        {
+            self.split_line = (filled > 0 && !matches!(buffer[0], b'\r' | b'\n')).then_some(self.progress.lines + 1);
+        }
         // A batch holds on to its whole buffer, so a short file's must be short too.
         let buffer = buffer.freeze();
         self.buffer =
@@ -144,6 +230,9 @@ impl Chunks {
 
     /// Fails if what `take` has left can never become a batch.
     pub fn check(&self) -> io::Result<()> {
+        if let Some(why) = &self.refusal {
+            return Err(io::Error::other(format!("it {why}")));
+        }
         match self.format == Format::Avro && self.buffer.len() > MAX_RECORD_BYTES {
             true => Err(io::Error::other(format!(
                 "the Avro block at byte {} is damaged or longer than 16 MiB; write it with smaller blocks",
@@ -168,10 +257,9 @@ impl Chunks {
         self.cut_short = true;
     }
 
-    /// The raw line that landed before it was whole, if the first text after `skip` shows one.
-    pub fn split_line(&self) -> Option<u64> {
-        let goes_on = self.buffer.first().is_some_and(|next| !matches!(next, b'\r' | b'\n'));
-        (self.format == Format::Raw && self.progress.offset > 0 && goes_on).then_some(self.progress.lines + 1)
+    /// The line that landed before it was whole, if the first text after `skip` has shown one.
+    pub fn split_line(&mut self) -> Option<u64> {
+        self.split_line.take()
     }
 
     /// The line of a record that has begun and not ended.
@@ -198,6 +286,20 @@ impl Chunks {
                 None => Frame::Unfinished(from),
             };
         }
+        if let Some(header) = &self.layout.csv {
+            let rest = &self.buffer[from..];
+            // A quote that has taken in this much is a stray one.
+            let has_more = (tail == Tail::More || self.cut_short)
+                && !(rest.len() > MAX_RECORD_BYTES && rest.trim_ascii().contains(&b'\n'));
+            return match (
+                csv::frame(rest, header.delimiter, has_more),
+                rest.iter().position(|it| !matches!(it, b'\r' | b'\n')),
+            ) {
+                (Some(span), _) => Frame::Record(from + span.start..from + span.end),
+                (None, Some(start)) => Frame::Unfinished(from + start),
+                (None, None) => Frame::Nothing,
+            };
+        }
         let text = &self.buffer[..];
         let start = from + text[from..].iter().take_while(|byte| matches!(byte, b'\r' | b'\n')).count();
         let end = match memchr(b'\n', &text[start..]) {
@@ -220,6 +322,13 @@ impl Chunks {
         {
             self.header = Some(Bytes::copy_from_slice(&self.buffer[..length]));
             self.discard(length);
+        }
+        if self.format == Format::Csv && self.layout.csv.is_none() {
+            let is_due =
+                self.refusal.is_none() && (tail != Tail::More || self.buffer.len() > csv::SAMPLE_BYTES || self.is_idle);
+            let end =
+                is_due.then(|| self.find_header(&self.buffer.clone(), tail == Tail::More || self.cut_short))??;
+            self.discard(end);
         }
         let (mut messages, mut end) = (Vec::new(), 0);
         while messages.len() < CHUNK_MESSAGES && end < CHUNK_BYTES {
@@ -292,18 +401,21 @@ impl Chunks {
     }
 
     fn batch(&self, data: Bytes, messages: Vec<Message>, start: ReadSoFar, oversized: Option<u64>) -> Batch {
-        let positions = self.file.as_ref().map(|file| self.progress.positions(file)).unwrap_or_default();
-        let (name, file, arrived) = (self.name.clone(), self.file.clone(), self.world.now());
-        let lines = std::sync::OnceLock::new();
+        let positions = self.progress.positions(&self.owner);
+        let (name, owner, arrived, header) =
+            (self.name.clone(), self.owner.clone(), self.world.now(), self.header.clone());
+        let (lines, has_jumped, layout) = (std::sync::OnceLock::new(), self.has_jumped, self.layout.clone());
         let origin =
-            Chunk { name, file, data: data.clone(), start, arrived, oversized, header: self.header.clone(), lines };
+            Chunk { name, owner, layout, has_jumped, data: data.clone(), start, arrived, oversized, header, lines };
         Batch { data, messages, origin: Arc::new(origin), positions }
     }
 }
 
 struct Chunk {
     name: Arc<str>,
-    file: Option<(FileKey, Stamp)>,
+    owner: Owner,
+    layout: FileLayout,
+    has_jumped: bool,
     data: Bytes,
     start: ReadSoFar,
     arrived: Timestamp,
@@ -321,7 +433,10 @@ impl Origin for Chunk {
     }
 
     fn place(&self, message: &Message, lines: usize) -> String {
-        if self.header.is_some() {
+        if self.layout.rows.is_some() {
+            return format!("row {}", self.start.offset + u64::from(message.end) - PARQUET_PREFIX);
+        }
+        if self.header.is_some() || self.has_jumped {
             return format!("byte {}", self.start.offset + u64::from(message.start));
         }
         let ends = self.lines.get_or_init(|| memchr_iter(b'\n', &self.data).map(|at| at as u32).collect());
@@ -330,14 +445,25 @@ impl Origin for Chunk {
     }
 
     fn positions_after(&self, message: &Message) -> Positions {
-        let Some(file) = &self.file else { return Positions::new() };
         let mut progress = self.start.clone();
         progress.pass(&self.data[..message.end as usize]);
-        progress.positions(file)
+        progress.positions(&self.owner)
+    }
+
+    fn layout(&self) -> Option<&FileLayout> {
+        Some(&self.layout).filter(|it| it.csv.is_some() || it.rows.is_some() || !it.folders.is_empty())
+    }
+
+    fn overhead(&self) -> usize {
+        self.layout.rows.as_ref().map_or(0, |(rows, _)| 2 * rows.get_array_memory_size() / rows.num_rows().max(1))
     }
 
     fn is_covered(&self, message: &Message, positions: &Positions) -> bool {
-        let landed = self.file.as_ref().filter(|_| !positions.is_empty()).and_then(|(key, _)| key.offset(positions));
+        let landed = match &self.owner {
+            Owner::File(key, _) if !positions.is_empty() => key.offset(positions),
+            Owner::Object(id) => positions.get(id).map(|offset| *offset as u64),
+            _ => None,
+        };
         landed.is_some_and(|landed| self.start.offset + u64::from(message.start) < landed)
     }
 }

@@ -14,6 +14,7 @@ use super::chunks::ReadSoFar;
 use super::listing::{self, Listed, unescaped};
 use super::members::Checksums;
 use super::position::{FileKey, Mark, Position, Stamp};
+use super::reading::Reading;
 use super::rotation::{self, Sign};
 use super::text;
 use crate::json::frame::{self, Frame, Tail};
@@ -44,7 +45,7 @@ pub struct Matches {
 
 struct Matcher<'a> {
     files: &'a [Listed],
-    format: Format,
+    format: &'a Reading,
     /// In order of mark, which lets one reading of a file test many.
     stored: &'a [(FileKey, Position)],
     is_claimed: Vec<bool>,
@@ -56,7 +57,7 @@ pub fn find(
     files: &[Listed],
     stored: BTreeMap<FileKey, Position>,
     former: &[FileKey],
-    format: Format,
+    format: &Reading,
 ) -> Result<Matches> {
     let mut stored = Vec::from_iter(stored);
     stored.sort_by_key(|(_, position)| position.mark);
@@ -220,7 +221,7 @@ impl Names<'_> {
     }
 }
 
-fn is_compressed(key: &FileKey) -> bool {
+pub fn is_compressed(key: &FileKey) -> bool {
     rotation::uncompressed(&key.file.path) != &*key.file.path
 }
 
@@ -241,11 +242,13 @@ fn folder_move(from: &FileKey, to: &FileKey) -> Option<(String, String)> {
 }
 
 /// The indexes of those of the sorted `marks` that the file's text agrees with, and what follows each.
-pub fn agreeing(path: &Path, marks: &[Mark], format: Format) -> io::Result<Vec<(usize, Rest)>> {
+pub fn agreeing(path: &Path, marks: &[Mark], reading: &Reading) -> io::Result<Vec<(usize, Rest)>> {
     let mut found = Vec::new();
     let Some(last) = marks.last() else { return Ok(found) };
-    let Some(file) = listing::open(path)? else { return Ok(found) };
-    let (mut text, mut progress) = (text::of_file(file, None, format, Checksums::AfterText)?, ReadSoFar::default());
+    let Some(mut file) = listing::open(path)? else { return Ok(found) };
+    let format = reading.format_of(&path.to_string_lossy(), &text::head(&mut file)?);
+    let (mut text, mut progress) =
+        (text::of_file(file, None, (format, reading.encoding), Checksums::AfterText)?, ReadSoFar::default());
     for (index, mark) in marks.iter().enumerate() {
         match progress.read_to(&mut text, mark.offset)? {
             reached if reached == *mark => found.push((index, Rest::More)),
@@ -258,8 +261,8 @@ pub fn agreeing(path: &Path, marks: &[Mark], format: Format) -> io::Result<Vec<(
     let has_ended = text.take(64).read_to_end(&mut tail).is_ok_and(|count| count < 64);
     let only_separators = match format {
         Format::Json => frame::next(&tail, 0, Tail::Closed) == Frame::Nothing,
-        Format::Avro => tail.is_empty(),
-        Format::Raw => matches!(&tail[..], b"" | b"\n" | b"\r\n"),
+        Format::Avro | Format::Parquet => tail.is_empty(),
+        Format::Raw | Format::Csv => matches!(&tail[..], b"" | b"\n" | b"\r\n"),
     };
     if has_ended && only_separators {
         found.iter_mut().filter(|(index, _)| marks[*index] == *last).for_each(|(_, rest)| *rest = Rest::Nothing);

@@ -128,8 +128,8 @@ impl Members {
         loop {
             self.start = release(&mut input)?;
             let bytes = input.fill_buf()?;
-            // Tapes and some archivers pad members with zeros, which gzip allows.
-            match bytes.iter().take_while(|byte| **byte == 0).count() {
+            // Tapes and some archivers pad members with zeros, and Firehose puts line ends between them.
+            match bytes.iter().take_while(|byte| matches!(byte, 0 | b'\n' | b'\r')).count() {
                 _ if bytes.is_empty() => return Ok(State::Ended),
                 0 => break,
                 zeros => input.consume(zeros),

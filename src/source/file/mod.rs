@@ -1,16 +1,21 @@
-//! Files, folders and pipes.
+//! Files, folders, pipes and objects on S3.
 //!
 //! A file's position is how much of its text has landed, and a hash of that text. Both count
 //! bytes after decompression, so a rotated log is still known once it is compressed. No row is handed
 //! on before the checksum that covers it has passed.
 
 mod chunks;
+mod cutter;
+mod known;
 mod listing;
 mod matching;
 mod members;
+pub mod objects;
+mod parquet_pipe;
 mod pipe;
 mod plan;
 mod position;
+mod reading;
 mod rotation;
 mod sample;
 mod spool;
@@ -18,7 +23,7 @@ mod text;
 
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -26,38 +31,54 @@ use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
 use tokio::sync::mpsc;
 
-use self::chunks::Chunks;
+use self::chunks::{Chunks, Owner, PARQUET_PREFIX};
+use self::cutter::Cutter;
+pub use self::listing::Input;
 use self::members::{Checksums, Verified};
+pub use self::parquet_pipe::ParquetPipe;
 pub use self::pipe::Pipe;
 use self::plan::{FileToRead, Plan};
+pub use self::reading::{Glob, Reading};
 use super::{Event, Rereading, Source};
+use crate::delta::{Ledger, Store};
 use crate::json::frame::Tail;
 use crate::meter::Meter;
-use crate::model::{Batch, Format, Positions};
+use crate::model::{Batch, FileField, Format, Positions};
 use crate::runtime::World;
 use crate::sink::PositionCheck;
 
 /// A file, or all the files under a folder.
 pub struct Files {
     reader: Reader,
-    batches: Option<mpsc::Receiver<Result<Batch>>>,
+    /// That of the table which holds the positions.
+    store: Store,
+    batches: Option<mpsc::Receiver<Result<Event>>>,
     stopped: bool,
 }
 
 #[derive(Clone)]
 struct Reader {
-    root: PathBuf,
-    pipeline: String,
-    format: Format,
+    input: Input,
+    ledger: Ledger,
     world: World,
     meter: Arc<Meter>,
     verified: Verified,
 }
 
 impl Files {
-    pub fn new(root: PathBuf, pipeline: String, format: Format, world: World, meter: Arc<Meter>) -> Self {
-        let reader = Reader { root, pipeline, format, world, meter, verified: Verified::default() };
-        Self { reader, batches: None, stopped: false }
+    pub fn new(input: Input, store: Store, meter: Arc<Meter>) -> Self {
+        let reader = Reader {
+            input,
+            ledger: Ledger::default(),
+            world: store.world.clone(),
+            meter,
+            verified: Verified::default(),
+        };
+        Self { reader, store, batches: None, stopped: false }
+    }
+
+    async fn follow_ledger(&mut self, positions: &Positions) -> Result<()> {
+        self.reader.ledger.follow(&self.store, &self.reader.input.pipeline, positions).await
     }
 }
 
@@ -68,11 +89,12 @@ impl Source for Files {
     }
 
     async fn seek(&mut self, positions: &Positions) -> Result<()> {
+        self.follow_ledger(positions).await?;
         let (sender, receiver) = mpsc::channel(2);
         self.batches = Some(receiver);
         let (reader, positions) = (self.reader.clone(), positions.clone());
         std::thread::Builder::new().name("files".into()).spawn(move || {
-            if let Err(error) = reader.read_all(positions, &sender) {
+            if let Err(error) = reader.read_all(&positions, &sender) {
                 // Nobody listens after a later seek or a stop.
                 let _ = sender.blocking_send(Err(error));
             }
@@ -84,15 +106,14 @@ impl Source for Files {
     fn position_check(&self) -> PositionCheck {
         let reader = self.reader.clone();
         Arc::new(move |table, root| {
-            let (Reader { root: path, pipeline, format, .. }, table, root) =
-                (reader.clone(), table.clone(), root.clone());
-            Box::pin(reader.world.compute(move || plan::reached(&path, &pipeline, format, &table, &root)))
+            let (input, table, root) = (reader.input.clone(), table.clone(), root.clone());
+            Box::pin(reader.world.compute(move || plan::reached(&input, &table, &root)))
         })
     }
 
     async fn next(&mut self) -> Result<Event> {
         match &mut self.batches {
-            Some(batches) if !self.stopped => Ok(batches.recv().await.transpose()?.map_or(Event::End, Event::Batch)),
+            Some(batches) if !self.stopped => Ok(batches.recv().await.transpose()?.unwrap_or(Event::End)),
             _ => Ok(Event::End),
         }
     }
@@ -102,6 +123,7 @@ impl Source for Files {
     }
 
     async fn check(&mut self, positions: &Positions) -> Result<String> {
+        self.follow_ledger(positions).await?;
         let (reader, positions) = (self.reader.clone(), positions.clone());
         let plan = self.reader.world.compute(move || reader.plan(&positions)).await?;
         Ok(format!("{} of {} files have something new", plan.unread.len(), plan.files))
@@ -117,33 +139,35 @@ enum Read {
 
 impl Reader {
     fn plan(&self, positions: &Positions) -> Result<Plan> {
-        Plan::new(&self.root, &self.pipeline, self.format, positions)
+        Plan::new(&self.input, positions, &self.ledger)
     }
 
-    fn read_all(&self, mut positions: Positions, sender: &mpsc::Sender<Result<Batch>>) -> Result<()> {
-        'plan: loop {
-            let plan = self.plan(&positions)?;
-            plan.remarks.iter().for_each(|remark| tracing::info!("{remark}"));
-            plan.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-            let mut send = |batch: Batch| {
-                positions.extend(batch.positions.clone());
-                sender.blocking_send(Ok(batch)).ok().context("the pipeline stopped reading")
-            };
-            self.meter.input_read.store(0, Ordering::Relaxed);
-            self.meter.input_size.store(plan.unread.iter().map(|step| step.file.size).sum(), Ordering::Relaxed);
-            // Renames go first and together: a new file's position may overwrite the very entry
-            // that identifies the file that it displaced.
-            if !plan.moves.is_empty() {
-                send(Batch::of_positions(plan.moves))?;
-            }
-            for step in &plan.unread {
-                let read = self.read_file(step, &mut send);
-                if let Read::Swapped = read.with_context(|| format!("cannot read {}", step.file.shown))? {
-                    continue 'plan;
-                }
-            }
-            return Ok(());
+    fn read_all(&self, positions: &Positions, sender: &mpsc::Sender<Result<Event>>) -> Result<()> {
+        let plan = self.plan(positions)?;
+        anyhow::ensure!(
+            plan.files > 0 || self.input.glob.is_none(),
+            "no file under {} matches the pattern; check it",
+            self.input.root.display()
+        );
+        plan.remarks.iter().for_each(|remark| tracing::info!("{remark}"));
+        plan.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        let emit = |event| sender.blocking_send(Ok(event)).ok().context("the pipeline stopped reading");
+        let mut send = |batch| emit(Event::Batch(batch));
+        self.meter.input_read.store(0, Ordering::Relaxed);
+        self.meter.input_size.store(plan.unread.iter().map(|step| step.file.size).sum(), Ordering::Relaxed);
+        // Renames go first and together: a new file's position may overwrite the very entry
+        // that identifies the file that it displaced.
+        if !plan.moves.is_empty() {
+            send(Batch::of_positions(plan.moves))?;
         }
+        for step in &plan.unread {
+            if let Read::Swapped =
+                self.read_file(step, &mut send).with_context(|| format!("cannot read {}", step.file.shown))?
+            {
+                return emit(Event::Realign);
+            }
+        }
+        Ok(())
     }
 
     fn read_file(
@@ -151,41 +175,51 @@ impl Reader {
         FileToRead { file, from }: &FileToRead,
         send: &mut dyn FnMut(Batch) -> Result<()>,
     ) -> Result<Read> {
-        let (Some(opened), shown) = (file.open()?, &file.shown) else { return Ok(Read::Swapped) };
+        let (Some(mut opened), shown) = (file.open()?, &file.shown) else { return Ok(Read::Swapped) };
         let now = opened.metadata()?;
         let version = position::hash(&[file.stamp.identity, now.len() as i64, now.ctime(), now.ctime_nsec()]);
         let checksums = Checksums::BeforeText(self.verified.in_file(version as u64));
-        let mut text = text::of_file(opened, Some(self.meter.clone()), self.format, checksums)?;
-        let mut chunks =
-            Chunks::new(shown.clone(), Some((file.key.clone(), from.stamp)), self.format, self.world.clone());
+        let reading = &self.input.reading;
+        let format = reading.format_of(&file.key.file.path, &text::head(&mut opened)?);
+        let rows = (format == Format::Parquet).then(|| opened.try_clone()).transpose()?;
+        let mut text = match text::of_file(opened, Some(self.meter.clone()), (format, reading.encoding), checksums) {
+            Ok(text) => text,
+            Err(error) => return stop_reading(shown, error),
+        };
+        let owner = Owner::File(file.key.clone(), from.stamp);
+        let mut chunks = Chunks::new(shown.clone(), owner, (format, &reading.csv), self.world.clone())
+            .in_folders(file.folders.clone());
         match chunks.skip(&mut text, from.mark.offset) {
             Ok(reached) if reached == from.mark => {}
             // A position may be in the middle of a member that is not whole.
             Ok(_) => return text.read(&mut [0]).map_or_else(|error| stop_reading(shown, error), |_| Ok(Read::Swapped)),
             Err(error) => return stop_reading(shown, error),
         }
-        let mut filled = chunks.fill(&mut text);
-        if let Some(line) = chunks.split_line() {
-            tracing::warn!(
-                "{shown}:{line}: the line landed before it was whole, and its rest lands as a row of its own; \
-                 have the writer append whole lines"
-            );
-        }
+        let mut cutter = match rows {
+            Some(rows) => chunks.skip(&mut text, PARQUET_PREFIX).and_then(|_| Cutter::of_parquet(chunks, rows))?,
+            None => Cutter::of_text(chunks, text, Tail::Paused),
+        };
         loop {
-            if filled.is_err() {
-                chunks.cut_short();
+            let next = cutter.next();
+            if let Some(line) = cutter.chunks.split_line() {
+                tracing::warn!(
+                    "{shown}:{line}: the line landed before it was whole, and its rest lands as a row of its own; \
+                     have the writer append whole lines"
+                );
             }
-            while let Some(batch) = chunks.take(*filled.as_ref().unwrap_or(&Tail::Paused)) {
-                send(batch)?;
-            }
-            chunks.check()?;
-            match filled {
-                Ok(Tail::More) => filled = chunks.fill(&mut text),
-                Ok(_) => break,
+            match next {
+                Ok(Some((mut batch, is_last))) => {
+                    let is_finished = is_last && cutter.chunks.waiting_line().is_none();
+                    batch.positions.extend(is_finished.then(|| (file.key.id(FileField::Finished), file.version)));
+                    send(batch)?
+                }
+                Ok(None) => break,
                 Err(error) => return stop_reading(shown, error),
             }
         }
-        if let Some(line) = chunks.waiting_line() {
+        if format == Format::Parquet {
+            self.meter.input_read.fetch_add(file.size, Ordering::Relaxed);
+        } else if let Some(line) = cutter.chunks.waiting_line() {
             tracing::warn!("{shown}:{line}: the last record is not finished; it waits for a later run");
         }
         Ok(Read::Done)

@@ -13,7 +13,8 @@ use async_trait::async_trait;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::chunks::Chunks;
+use super::chunks::{Chunks, Owner};
+use super::reading::Reading;
 use super::{sample, text};
 use crate::json::frame::Tail;
 use crate::model::{Format, Positions};
@@ -25,11 +26,14 @@ const QUEUED_READS: usize = 16;
 /// After a stop the pipe's thread may be blocked for good, so it is waited for only this long.
 const LAST_READ: Duration = Duration::from_millis(100);
 
+const IDLE: Duration = Duration::from_secs(1);
+
 pub struct Pipe {
     /// `None` is standard input.
     path: Option<PathBuf>,
     name: String,
     format: Format,
+    encoding: Option<&'static encoding_rs::Encoding>,
     chunks: Chunks,
     reads: Option<mpsc::Receiver<io::Result<Vec<u8>>>>,
     tail: Tail,
@@ -41,13 +45,15 @@ pub struct Pipe {
 }
 
 impl Pipe {
-    pub fn new(path: Option<PathBuf>, format: Format, world: World) -> Self {
+    pub fn new(path: Option<PathBuf>, reading: &Reading, world: World) -> Self {
         let name = path.as_ref().map_or("stdin".to_owned(), |path| path.display().to_string());
-        let chunks = Chunks::new(name.clone(), None, format, world);
+        let format = reading.format_of(&name, &[]);
+        let chunks = Chunks::new(name.clone(), Owner::Pipe, (format, &reading.csv), world);
         Self {
             path,
             name,
             format,
+            encoding: reading.encoding,
             chunks,
             reads: None,
             tail: Tail::More,
@@ -118,7 +124,7 @@ impl Read for Taken {
     }
 }
 
-fn send_text(taken: Taken, format: Format, sender: &mpsc::Sender<io::Result<Vec<u8>>>) -> io::Result<()> {
+fn send_text(taken: Taken, format: text::Form, sender: &mpsc::Sender<io::Result<Vec<u8>>>) -> io::Result<()> {
     let (mut text, mut buffer) = (text::of_pipe(Box::new(taken), format)?, vec![0; READ_BYTES]);
     loop {
         let count = text.read(&mut buffer)?;
@@ -135,7 +141,8 @@ impl Source for Pipe {
             let (sender, receiver) = mpsc::channel(QUEUED_READS);
             self.reads = Some(receiver);
             let ((bytes, reads), path, stop) = (sync_channel(QUEUED_READS), self.path.clone(), self.stop.clone());
-            let (taken, format) = (Taken { reads, current: Cursor::default(), stop: stop.clone() }, self.format);
+            let (taken, format) =
+                (Taken { reads, current: Cursor::default(), stop: stop.clone() }, (self.format, self.encoding));
             std::thread::Builder::new().name("pipe".into()).spawn(move || {
                 if let Err(error) = take_bytes(path, &stop, &bytes) {
                     let _ = bytes.send(Err(error));
@@ -172,8 +179,14 @@ impl Source for Pipe {
                 };
             };
             let mut received = Vec::new();
-            if reads.recv_many(&mut received, QUEUED_READS).await == 0 {
-                self.tail = Tail::Closed;
+            // A header is told by the rows under it, and not every pipe soon has many.
+            let has_rows =
+                self.format == Format::Csv && memchr::memchr_iter(b'\n', self.chunks.held()).nth(1).is_some();
+            let wait = if has_rows && !self.chunks.is_idle { IDLE } else { Duration::MAX };
+            match tokio::time::timeout(wait, reads.recv_many(&mut received, QUEUED_READS)).await {
+                Ok(0) => self.tail = Tail::Closed,
+                Ok(_) => {}
+                Err(_) => self.chunks.is_idle = true,
             }
             for read in received {
                 match read {

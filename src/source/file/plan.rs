@@ -1,15 +1,17 @@
 //! Decides what is read from each file, and which of the table's positions move to other names.
 
 use std::io::ErrorKind;
-use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
-use super::listing::{self, Listed};
+use super::known::Known;
+use super::listing::{self, Input, Listed};
 use super::matching::{self, Match, Matches, Rest};
 use super::members::{Checksums, Verified};
 use super::position::{self, FileKey, Mark, Position};
+use super::reading::Reading;
 use super::{rotation, sample, text};
+use crate::delta::Ledger;
 use crate::model::{FileField, Format, Positions};
 
 /// How many replaced files are remembered for each path, since they may yet turn up elsewhere.
@@ -32,12 +34,14 @@ pub struct FileToRead {
 }
 
 impl Plan {
-    pub fn new(root: &Path, pipeline: &str, format: Format, positions: &Positions) -> Result<Self> {
-        let (files, former) =
-            (listing::list(root, &pipeline.into())?, Vec::from_iter(FileKey::all(pipeline, positions)));
-        let Matches { found, unclaimed, doubts } =
-            matching::find(&files, position::stored(pipeline, positions), &former, format)?;
-        let mut plan = Plan { files: files.len(), warnings: doubts, ..Plan::default() };
+    pub fn new(input: &Input, positions: &Positions, ledger: &Ledger) -> Result<Self> {
+        let (known, Input { root, pipeline, reading: format, .. }) = (Known::new(input, positions, ledger)?, input);
+        let (mut stored, count) = (position::stored(pipeline, &known.positions), known.count());
+        stored.retain(|key, _| !known.is_unchanged(&key.file));
+        let Known { files, positions, .. } = known;
+        let former = Vec::from_iter(FileKey::all(pipeline, &positions));
+        let Matches { found, unclaimed, doubts } = matching::find(&files, stored, &former, format)?;
+        let mut plan = Plan { files: count, warnings: doubts, ..Plan::default() };
         // These go over the cleared ones, since one file may take the name that another has left.
         let mut renamed = Positions::new();
         for (file, found) in files.into_iter().zip(found) {
@@ -66,7 +70,8 @@ impl Plan {
             let from = match found {
                 Some(Match { rest: Rest::Nothing, position, .. }) => {
                     // It may have been touched, or replaced by a copy, and must be known when it is moved.
-                    let stamped = file.key.at(position);
+                    let mut stamped = file.key.at(position);
+                    stamped.insert(file.key.id(FileField::Finished), file.version);
                     if stamped.iter().any(|(id, number)| positions.get(id) != Some(number)) {
                         renamed.extend(stamped);
                     }
@@ -86,19 +91,20 @@ impl Plan {
 }
 
 /// How much of each file, under its present name, one of many tables has beyond what their root has.
-pub fn reached(path: &Path, pipeline: &str, format: Format, table: &Positions, root: &Positions) -> Result<Positions> {
+pub fn reached(input: &Input, table: &Positions, root: &Positions) -> Result<Positions> {
+    let Input { pipeline, reading: format, .. } = input;
     let ahead = position::ahead(pipeline, table, root);
     if ahead.is_empty() {
         return Ok(Positions::new());
     }
-    let files = listing::list(path, &pipeline.into())?;
+    let files = listing::list(input, |_| Ok(true))?;
     let former: Vec<_> = FileKey::all(pipeline, root).chain(FileKey::all(pipeline, table)).collect();
     let found = matching::find(&files, ahead, &former, format)?.found;
     Ok(files.iter().zip(found).filter_map(|(file, found)| Some(file.key.at(found?.position))).flatten().collect())
 }
 
 /// A warning, if the file that was at this one's path lies beside it with lines that have not landed.
-fn left_behind(file: &Listed, old: &Position, format: Format) -> Option<String> {
+fn left_behind(file: &Listed, old: &Position, format: &Reading) -> Option<String> {
     let (folder, name) = (file.path.parent()?, matching::split(&file.key).1);
     let paths = folder.read_dir().ok()?.flatten().map(|entry| entry.path()).filter(|path| path.is_file());
     let rotated = paths.filter_map(|path| Listed::new(&path, &file.key.pipeline).ok()).find(|other| {
@@ -115,8 +121,13 @@ fn left_behind(file: &Listed, old: &Position, format: Format) -> Option<String> 
     ))
 }
 
-fn refuse_other_formats(file: &Listed, format: Format) -> Result<()> {
-    if format == Format::Raw {
+fn refuse_other_formats(file: &Listed, reading: &Reading) -> Result<()> {
+    let head = listing::open(&file.path).and_then(|file| file.map(|mut file| text::head(&mut file)).transpose());
+    let format = reading.format_of(
+        &file.key.file.path,
+        &head.with_context(|| format!("cannot read {}", file.shown))?.unwrap_or_default(),
+    );
+    if !matches!(format, Format::Json | Format::Avro) {
         return Ok(());
     }
     let wrong_format = |checksums| {
@@ -124,7 +135,7 @@ fn refuse_other_formats(file: &Listed, format: Format) -> Result<()> {
         let read = listing::open(&file.path).and_then(|file| {
             let Some(file) = file else { return Ok(()) };
             text::read_some(
-                &mut text::of_file(file, None, format, checksums)?,
+                &mut text::of_file(file, None, (format, reading.encoding), checksums)?,
                 sample::SAMPLE_BYTES as u64,
                 &mut sample,
             )

@@ -121,7 +121,11 @@ impl FileKey {
     }
 
     pub fn cleared(&self) -> Positions {
-        Positions::from([(self.id(FileField::Offset), 0), (self.id(FileField::Hash), 0)])
+        Positions::from([
+            (self.id(FileField::Offset), 0),
+            (self.id(FileField::Hash), 0),
+            (self.id(FileField::Finished), 0),
+        ])
     }
 }
 

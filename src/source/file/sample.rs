@@ -14,13 +14,13 @@ pub fn wrong_format(sample: &[u8], format: Format) -> Option<String> {
         Format::Avro if !sample.is_empty() && !sample.starts_with(container::MAGIC) => {
             Some("is not an Avro container; check --format".to_owned())
         }
-        Format::Avro | Format::Raw => None,
+        Format::Avro | Format::Raw | Format::Csv | Format::Parquet => None,
     }
 }
 
 fn not_json(sample: &[u8]) -> Option<String> {
     const OTHERS: [(&[u8], &str); 7] = [
-        (b"PAR1", "it is a Parquet file; convert it to JSON"),
+        (b"PAR1", "it is a Parquet file; pass --format parquet"),
         (b"Obj\x01", "it is an Avro container; pass --format avro"),
         (b"PK\x03\x04", "it is a zip archive or a spreadsheet; unpack it, or export it as JSON"),
         (b"BZh", "it is compressed with bzip2; unpack it, or use gzip or zstd"),
@@ -33,7 +33,9 @@ fn not_json(sample: &[u8]) -> Option<String> {
     }
     // UTF-32 with a little-endian mark has been read as UTF-16, and so looks the same.
     if let [1..=0x7F, 0, _, 0, ..] | [0, 1..=0x7F, 0, ..] = sample {
-        return Some("it is UTF-16 with no byte order mark, or UTF-32; save it as UTF-8".to_owned());
+        return Some(
+            "it is UTF-16 with no byte order mark, or UTF-32; save it as UTF-8, or pass --encoding".to_owned(),
+        );
     }
     if sample.get(257..262) == Some(b"ustar") {
         return Some("it is a tar archive; unpack it".to_owned());
@@ -56,5 +58,7 @@ fn not_json(sample: &[u8]) -> Option<String> {
         [b'<', ..] => "XML or HTML",
         _ => "other text, as CSV does",
     };
-    Some(format!("it starts with {kind}; convert it to JSON, or keep its lines as they are with --format raw"))
+    Some(format!(
+        "it starts with {kind}; convert it to JSON, pass --format csv, or keep its lines as they are with --format raw"
+    ))
 }

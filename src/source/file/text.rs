@@ -7,37 +7,81 @@ use std::sync::atomic::Ordering;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
+use super::cutter::text_of_parquet;
 use super::members::{Checksums, Codec, Input, Members, Verified};
 use super::spool::Spool;
 use crate::meter::Meter;
 use crate::model::Format;
 
 pub type Text = Box<dyn Read + Send>;
+/// A format, and the encoding of text that has no byte order mark.
+pub type Form = (Format, Option<&'static encoding_rs::Encoding>);
 
-pub fn of_file(mut file: File, meter: Option<Arc<Meter>>, format: Format, checksums: Checksums) -> io::Result<Text> {
-    let mut head = Vec::new();
-    (&file).take(4).read_to_end(&mut head)?;
-    file.rewind()?;
+pub fn of_file(mut file: File, meter: Option<Arc<Meter>>, form: Form, checksums: Checksums) -> io::Result<Text> {
+    if form.0 == Format::Parquet {
+        return text_of_parquet(file);
+    }
+    let head = head(&mut file)?;
     let file = Box::new(Counted { file, position: 0, meter });
+    match Codec::of(&head) {
+        Some(codec) => Ok(in_utf8(Box::new(Twice::Unread(Box::new(Members::new(file, codec, checksums)))), form)),
+        None => Ok(in_utf8(file, form)),
+    }
+}
+
+pub fn head(file: &mut File) -> io::Result<Vec<u8>> {
+    let mut head = Vec::new();
+    file.take(4).read_to_end(&mut head)?;
+    file.rewind().map(|()| head)
+}
+
+pub fn of_pipe(pipe: Text, form: Form) -> io::Result<Text> {
+    let (text, was_compressed) = unpacked(pipe)?;
+    Ok(in_utf8(if was_compressed { Box::new(Twice::Unread(text)) } else { text }, form))
+}
+
+/// Also gives whether it was compressed.
+fn unpacked(input: Text) -> io::Result<(Text, bool)> {
+    let ((head, input), checksums) = (peek(input)?, Checksums::BeforeText(Verified::default()));
     Ok(match Codec::of(&head) {
-        Some(codec) => in_utf8(Box::new(Members::new(file, codec, checksums)), format),
-        None => in_utf8(file, format),
+        Some(codec) => (Box::new(Members::new(Box::new(Spool::new(input)), codec, checksums)), true),
+        None => (input, false),
     })
 }
 
-pub fn of_pipe(pipe: Text, format: Format) -> io::Result<Text> {
-    let ((head, pipe), checksums) = (peek(pipe)?, Checksums::BeforeText(Verified::default()));
-    Ok(match Codec::of(&head) {
-        Some(codec) => in_utf8(Box::new(Members::new(Box::new(Spool::new(pipe)), codec, checksums)), format),
-        None => in_utf8(pipe, format),
-    })
+/// Firehose may compress what is compressed already.
+enum Twice {
+    Unread(Text),
+    Reading(Text),
 }
 
-/// The byte order mark decides, and text without one passes as it is.
-fn in_utf8(text: Text, format: Format) -> Text {
+impl Read for Twice {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if let Self::Unread(outer) = self {
+            let mut head = Vec::new();
+            // A failure is met again, after the text that came before it.
+            let _ = outer.take(2).read_to_end(&mut head);
+            let (is_packed, outer) = (Codec::of(&head).is_some(), std::mem::replace(outer, Box::new(io::empty())));
+            let text = Box::new(Cursor::new(head).chain(outer));
+            *self = Self::Reading(if is_packed { unpacked(text)?.0 } else { text });
+        }
+        let (Self::Unread(text) | Self::Reading(text)) = self;
+        text.read(buffer)
+    }
+}
+
+/// The byte order mark decides, then the encoding that was given, and other text passes as it is.
+fn in_utf8(text: Text, (format, encoding): Form) -> Text {
     match format {
-        Format::Json => Box::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(text)),
-        Format::Avro | Format::Raw => text,
+        Format::Json | Format::Csv => Box::new(
+            DecodeReaderBytesBuilder::new()
+                .encoding(encoding)
+                .bom_override(true)
+                .utf8_passthru(true)
+                .strip_bom(true)
+                .build(text),
+        ),
+        Format::Avro | Format::Raw | Format::Parquet => text,
     }
 }
 
