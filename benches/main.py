@@ -3,6 +3,7 @@
 import sys
 
 import append
+import backfill
 import backlog
 import cold
 import database
@@ -24,6 +25,10 @@ import warm
 BENCHMARKS = {
     "append": append.speed,
     "avro": formats.avro,
+    "csv": backfill.csv,
+    "parquet": backfill.parquet,
+    "objects": backfill.objects,
+    "landed-files": backfill.landed_files,
     "memory": append.memory,
     "shapes": shapes.memory,
     "upsert": upsert.speed,

@@ -8,16 +8,23 @@ import sys
 
 
 def pyarrow_deltalake(source: str, table: str) -> None:
-    import pyarrow.json
+    from importlib import import_module
+
     from deltalake import write_deltalake
 
-    write_deltalake(table, pyarrow.json.read_json(source))
+    readers = {"jsonl": ("json", "read_json"), "csv": ("csv", "read_csv"), "parquet": ("parquet", "read_table")}
+    module, read = readers[source.rpartition(".")[2]]
+    write_deltalake(table, getattr(import_module(f"pyarrow.{module}"), read)(source))
 
 
 def polars(source: str, table: str) -> None:
     import polars
 
-    polars.scan_ndjson(source).sink_delta(table)
+    if source.endswith(".csv"):
+        rows = polars.scan_csv(source, try_parse_dates=True)
+    else:
+        rows = polars.scan_parquet(source) if source.endswith(".parquet") else polars.scan_ndjson(source)
+    rows.sink_delta(table)
 
 
 def duckdb(source: str, table: str) -> None:
