@@ -216,3 +216,25 @@ def test_a_history_that_is_lost_or_is_something_else_is_named(alluvium, table, t
     assert "is missing from" in alluvium.land([{"id": 2}], table, "--key", "id", "--history", "history", code=1)["log"]
     alluvium.land([{"id": 2}], table, "--key", "id", "--history", "anew")
     assert [op for op, _, _ in history_of(tmp_path / "anew", [])] == ["snapshot", "insert"]
+
+
+@pytest.mark.parametrize(
+    ("migration", "first"),
+    [
+        (["rename a to x", "rename b to a", "rename x to b"], {"a": "b", "b": "a"}),
+        (["rename a to old", "add a int"], {"old": "a", "a": None}),
+    ],
+)
+def test_a_history_follows_columns_that_take_each_others_names(db, tmp_path, migration, first):
+    db("create table t (id int primary key, a text, b text)", "insert into t values (1, 'a', 'b')")
+    db.drain("--history", tmp_path / "history")
+    db(";".join(f"alter table t {change}" for change in migration), "insert into t values (2)")
+    db.drain("--history", tmp_path / "history")
+    assert first.items() <= rows(tmp_path / "history/public/t")[0].items()
+
+
+def test_a_history_is_one_tables_alone(alluvium, tmp_path):
+    options = ["--key", "id", "--history", tmp_path / "history"]
+    alluvium.land([{"id": 1}], tmp_path / "a", *options)
+    assert "another table" in alluvium.land([{"id": 2}], tmp_path / "b", *options, code=1)["log"]
+    assert [row["id"] for row in rows(tmp_path / "history")] == [1]

@@ -6,7 +6,7 @@ import json
 
 import pytest
 from support.changes import TOAST, change, document, line, typed
-from support.readers import letters, rows
+from support.readers import actions, letters, rows
 from support.stored import holders
 
 KEY = "0123456789abcdef" * 2
@@ -130,3 +130,44 @@ def test_a_rewrite_converts_a_table_its_documents_and_its_history(alluvium, tmp_
         assert (row["mail"], row["age"]) == (inside["mail"], inside["age"]) == (hashed("secret"), hashed(4711))
     alluvium.run("vacuum", lake / "t", "--retain", "0s", "--force")
     assert all("_delta_log" in path for path in holders(lake, "secret"))
+
+
+def test_a_files_hashed_fields_add_up(alluvium, tmp_path, table):
+    (tmp_path / "in").write_text('{"email": "secret-1", "phone": "secret-2"}\n')
+    text = f'[defaults]\nhash = ["email"]\n[pipelines.p]\nsource = "in"\ntable = "{table}"\nhash = ["phone"]\n'
+    (tmp_path / "all.toml").write_text(text)
+    alluvium.run("run", "all.toml")
+    assert rows(table) == [{"email": hashed("secret-1"), "phone": hashed("secret-2")}]
+
+
+def test_a_renamed_column_is_hashed_once_in_the_table_and_in_its_history(alluvium, tmp_path, table):
+    options = ["--key", "id", "--history", tmp_path / "history"]
+    alluvium.land([{"id": 1, "a": "secret"}], table, *options)
+    for change_of_columns in (["--rename", "a=b"], ["--hash", "b"], ["--rename", "b=c"], ["--hash", "c"]):
+        alluvium.run("rewrite", table, *change_of_columns)
+    alluvium.land([{"id": 2, "c": "secret"}], table, *options, "--hash", "a,b,c")
+    assert [row["c"] for row in rows(table) + rows(tmp_path / "history")] == [hashed("secret")] * 4
+
+
+def test_postgresqls_renames_and_defaults_never_bare_a_hashed_column(db):
+    db("create table t (id text primary key, email text)", "insert into t values ('secret-1', 'secret-2')")
+    db.drain("--hash", "id,email")
+    db("alter table t rename id to uid; alter table t rename email to mail")
+    assert "--hash uid" in db.drain("--hash", "id,email", "--reconfigure", code=1)["log"]
+    db.drain("--hash", "id,email,uid,mail")
+    assert [(row["uid"], row["mail"]) for row in rows(db.table("t"))] == [(hashed("secret-1"), hashed("secret-2"))]
+    db("alter table t add phone text default 'secret-3'")
+    db.drain("--hash", "id,email,uid,mail,phone")
+    db("alter table t rename mail to address; alter table t rename to u")
+    assert "--hash address" in db.drain("--hash", "id,email,uid,mail,phone", code=1)["log"]
+    assert not holders(db.lake, "secret")
+
+
+def test_a_hashed_id_is_in_no_position_and_no_range_of_a_copy(shop):
+    shop["users"].insert_many([{"_id": f"secret-{n:03}"} for n in range(300)])
+    shop.drain("--hash", "_id", "--flush-messages", "50")
+    shop["users"].insert_many([{"_id": f"secret-{n}"} for n in range(300, 330)])
+    shop.drain("--hash", "_id", "--flush-messages", "5")
+    assert len(shop.rows("users")) == 330 and not holders(shop.lake, "secret", "bounds")
+    halves = [(txn["version"] & 0xFFFFFFFF).to_bytes(4) for txn in actions(shop.lake / "_pipelines", "txn")]
+    assert not {b"secr", b"ecre", b"cret", b"ret-"} & set(halves)

@@ -8,8 +8,9 @@ use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcomm
 use super::logging::LogFormat;
 use super::options::{PipelineOptions, UpkeepOptions};
 use super::source::{Address, SourceOptions};
-use super::{detach, exit_for, exit_on, plan, rewrite, run, status, upkeep, values};
-use crate::delta::Location;
+use super::{
+    detach, erase, exit_for, exit_on, history, plan, restore, rewrite, run, show, status, upkeep, values, verify,
+};
 use crate::model::{Timestamp, is_near_miss};
 
 /// Lands streams in Delta Lake tables: exactly once, with no cluster.
@@ -33,8 +34,22 @@ pub enum Command {
     #[command(after_help = "Examples:\n  alluvium run pipelines.toml --dry-run\n  alluvium run pipelines.toml")]
     Run(run::Arguments),
     /// Print a table's rows
-    #[command(after_help = "Examples:\n  alluvium show lake/orders\n  alluvium show lake/orders/_dead_letters --json")]
-    Show(Show),
+    #[command(after_help = SHOW_EXAMPLES)]
+    Show(show::Arguments),
+    /// List a table's commits
+    #[command(after_help = "Example:\n  alluvium history lake/orders")]
+    History(history::Arguments),
+    /// Compare mirrors with their database, and repair them
+    #[command(after_help = "Example:\n  alluvium verify postgres://app@db/shop 's3://lake/{schema}/{table}' --repair")]
+    Verify(verify::Arguments),
+    /// Remove a person's rows, and every copy of them
+    #[command(after_help = "Example:\n  alluvium erase 's3://lake/{table}' --match customer_id=42 --now --dry-run")]
+    Erase(erase::Arguments),
+    /// Put a table back, with its positions, so that its source is read again from there
+    #[command(
+        after_help = "Examples:\n  alluvium restore lake/orders --version 12\n  alluvium restore 'lake/{table}' --time 2h"
+    )]
+    Restore(restore::Arguments),
     /// Land a table's dead letters, once their cause is fixed
     #[command(after_help = REDRIVE_EXAMPLES)]
     Redrive(Box<Redrive>),
@@ -79,6 +94,11 @@ const INGEST_EXAMPLES: &str = "Examples:
   alluvium ingest kinesis://clicks s3://lake/clicks --from latest --metrics 127.0.0.1:9464
   alluvium ingest 'kafka://broker:9092/^pg[.].*' 's3://lake/{db}/{schema}/{table}' --cdc debezium
   tail -F app.log | alluvium ingest - lake/logs --flush-interval 10s";
+
+const SHOW_EXAMPLES: &str = "Examples:
+  alluvium show lake/orders
+  alluvium show lake/orders --where 'total > `100`' --columns id,total --version 3
+  alluvium show lake/orders/_dead_letters --json";
 
 const REDRIVE_EXAMPLES: &str = "Examples:
   alluvium redrive lake/orders --dry-run
@@ -128,20 +148,6 @@ pub struct Ingest {
 
     #[command(flatten)]
     pub upkeep: UpkeepOptions,
-}
-
-#[derive(Args)]
-pub struct Show {
-    /// A folder or s3://bucket/prefix
-    pub table: Location,
-
-    /// The most rows to print [default: 20, or all with --json]
-    #[arg(long, value_name = "N")]
-    pub limit: Option<usize>,
-
-    /// Print one JSON object a row
-    #[arg(long)]
-    pub json: bool,
 }
 
 #[derive(Args)]
@@ -201,11 +207,15 @@ pub fn command<T: CommandFactory>() -> clap::Command {
         }
     }
     T::command().mut_args(with_variable).mut_subcommands(|command| {
-        // A pipeline's variables must not have a plain `rewrite` change its table.
-        let is_rewrite = command.get_name() == "rewrite";
-        command.mut_args(|it| {
-            if is_rewrite && rewrite::CHANGES.contains(&it.get_id().as_str()) { it } else { with_variable(it) }
-        })
+        // A pipeline's variables, or a deployment's, must not choose what a command changes or shows.
+        let unset: &[&str] = match command.get_name() {
+            "rewrite" => &rewrite::CHANGES,
+            "show" => &["where", "columns", "version"],
+            "restore" => &["version", "time"],
+            "erase" => &["match", "now"],
+            _ => &[],
+        };
+        command.mut_args(|it| if unset.contains(&it.get_id().as_str()) { it } else { with_variable(it) })
     })
 }
 

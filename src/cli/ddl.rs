@@ -157,7 +157,13 @@ impl<'a> Parser<'a> {
     fn partition(&mut self) -> Parse<Partition> {
         let column = self.name()?;
         if self.eat("(") {
-            return Err(format!("give the derived column a name, as in day={column}(ts)"));
+            let of = self.rest.split(')').next().unwrap_or_default().trim().to_owned();
+            // Iceberg's days(ts) is the date.
+            let (name, part) = match column.to_ascii_lowercase().trim_end_matches('s') {
+                part @ ("year" | "month" | "hour") => (part.to_owned(), part.to_owned()),
+                _ => ("day".to_owned(), "date".to_owned()),
+            };
+            return Err(format!("give the derived column a name, as in {name}={part}({of})"));
         }
         if !self.eat("=") {
             return Ok(Partition { column, derivation: None });

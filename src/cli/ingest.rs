@@ -66,7 +66,7 @@ pub async fn run(mut arguments: Ingest) -> Result<()> {
     let outcome = progress::during(session.meter.clone(), progress::landed, pipeline.run(Intent::Land)).await;
     let summary = session.finish(report)?;
     if outcome.is_ok() || summary.counts.commits > 0 {
-        print(closing_words(&summary, &pipeline, &arguments))?;
+        print(closing_words(&summary, &pipeline, &arguments).await)?;
     }
     outcome?;
     ensure!(
@@ -76,7 +76,7 @@ pub async fn run(mut arguments: Ingest) -> Result<()> {
     Ok(())
 }
 
-fn closing_words(summary: &Summary, pipeline: &Pipeline, arguments: &Ingest) -> String {
+async fn closing_words(summary: &Summary, pipeline: &Pipeline, arguments: &Ingest) -> String {
     let (counts, address, tables) = (summary.counts, arguments.table.to_string(), pipeline.tables());
     let (place, example) = match arguments.table.template {
         Some(_) => {
@@ -85,11 +85,19 @@ fn closing_words(summary: &Summary, pipeline: &Pipeline, arguments: &Ingest) -> 
         }
         None => (tables.root().name().to_owned(), Some(tables.root()).filter(|table| table.version().is_some())),
     };
+    let has_rows = match example {
+        Some(table) if counts.rows == 0 => table.has_files().await.unwrap_or(false),
+        _ => true,
+    };
     let mut lines = vec![match counts.messages {
         0 => format!("Nothing new for {}: 0 rows, {}.", printable(tables.place().name()), details(summary)),
         _ => format!("Landed {} in {}: {}.", count(counts.rows, "row"), printable(&place), details(summary)),
     }];
-    lines.extend(example.map(|table| format!("See the rows:          {}", command_line("show", table.name()))));
+    lines.extend(
+        example
+            .filter(|_| has_rows)
+            .map(|table| format!("See the rows:          {}", command_line("show", table.name()))),
+    );
     if counts.dead_letters > 0 {
         let letters = tables.dead_letters().name();
         let cure = arguments.pipeline.cure_for(pipeline.first_error.as_deref().unwrap_or_default());

@@ -4,6 +4,8 @@ mod args;
 mod aws;
 mod ddl;
 mod detach;
+mod erase;
+mod history;
 mod ingest;
 mod logging;
 mod metrics;
@@ -15,6 +17,7 @@ mod recipe;
 mod redact;
 mod redrive;
 mod report;
+mod restore;
 mod rewrite;
 mod run;
 mod session;
@@ -24,6 +27,7 @@ mod source;
 mod status;
 mod upkeep;
 mod values;
+mod verify;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
@@ -59,6 +63,10 @@ pub fn main() -> ExitCode {
             PRINTS_ROWS.store(true, Ordering::Relaxed);
             run_to_exit(format, show::run(arguments))
         }
+        Command::History(arguments) => run_to_exit(format, history::run(arguments)),
+        Command::Verify(arguments) => run_to_exit(format, verify::run(arguments)),
+        Command::Erase(arguments) => run_to_exit(format, erase::run(arguments)),
+        Command::Restore(arguments) => run_to_exit(format, restore::run(arguments)),
         Command::Status(arguments) => run_to_exit(format, status::run(arguments)),
         Command::Optimize(arguments) => run_to_exit(format, upkeep::optimize(arguments)),
         Command::Vacuum(arguments) => run_to_exit(format, upkeep::vacuum(arguments)),

@@ -243,7 +243,7 @@ pub struct PipelineOptions {
 
     /// The bound on the whole process
     #[arg(long, help_heading = "Commits", default_value_t = Memory::DEFAULT, value_name = "SIZE", value_parser = memory)]
-    memory: Memory,
+    pub memory: Memory,
 
     /// A file that overrides the built-in prices
     #[arg(long, value_name = "FILE", value_parser = prices)]

@@ -23,7 +23,7 @@ const STEPS_A_COLUMN: i32 = 20;
 
 #[derive(Args)]
 pub struct Arguments {
-    /// Messages a second
+    /// Messages a second, or for a period, as in 50M/day
     #[arg(long, value_name = "N", value_parser = rate)]
     rate: f64,
 
@@ -52,11 +52,16 @@ pub struct Arguments {
 }
 
 fn rate(text: &str) -> Result<f64, String> {
-    text.trim_end_matches("/s")
-        .parse()
-        .ok()
-        .filter(|rate| (1e-6..=1e9).contains(rate))
-        .ok_or_else(|| "write messages a second, such as 0.5 or 2000".to_owned())
+    let (count, period) = text.split_once('/').map_or((text, "s"), |(count, period)| (count, period.trim()));
+    let seconds = humantime::parse_duration(&format!("1{}", period.to_lowercase())).map(|it| it.as_secs_f64());
+    let count = count.trim().replace('_', "");
+    let (digits, scale) = [("k", 1e3), ("m", 1e6), ("b", 1e9), ("g", 1e9)]
+        .into_iter()
+        .find_map(|(suffix, scale)| Some((count.to_lowercase().strip_suffix(suffix)?.to_owned(), scale)))
+        .unwrap_or((count, 1.0));
+    let rate = digits.trim().parse::<f64>().ok().zip(seconds.ok()).map(|(count, seconds)| count * scale / seconds);
+    rate.filter(|rate| (1e-6..=1e9).contains(rate))
+        .ok_or_else(|| "write messages a second, such as 0.5 or 2000, or for a period, such as 50M/day".to_owned())
 }
 
 fn freshness(text: &str) -> Result<Duration, String> {
@@ -122,7 +127,11 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let width = plan.ways.iter().map(|way| way.name.len() + 2).max().unwrap_or(0);
     let mut lines = vec![format!(
         "{} {unit} a second of {size}, in the table within {freshness}. Dollars a month:",
-        arguments.rate
+        format!("{:.3e}", arguments.rate)
+            .parse()
+            .ok()
+            .filter(|_| arguments.rate.fract() > 0.0)
+            .unwrap_or(arguments.rate)
     )];
     for way in &plan.ways {
         let verdict = if way.name == plan.cheapest {
@@ -134,6 +143,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
         };
         lines.push(format!("\n{:26}{:>12.2}{verdict}", way.name, way.usd));
         lines.extend(way.lines.iter().map(|line| format!("  {:24}{:>12.2}", line.item, line.usd)));
+        if way.alluvium_usd > 0.0 && way.alluvium_usd < way.usd {
+            let shares = [("Alluvium's share", way.alluvium_usd), ("The producers' share", way.usd - way.alluvium_usd)];
+            lines.extend(shares.map(|(share, usd)| format!("  {share:24}{usd:>12.2}")));
+        }
         let settings: Vec<_> = way.settings.iter().map(|(setting, value)| format!("{setting} {value}")).collect();
         lines.extend((!settings.is_empty()).then(|| format!("  Use: {}", settings.join(", "))));
         lines.extend(way.warnings.iter().map(|warning| format!("  Warning: {warning}")));

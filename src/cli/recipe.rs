@@ -1,11 +1,14 @@
 //! The options that decide what is stored, as they were written: from arguments to a [`Recipe`], and back.
 
+use std::sync::Arc;
+
 use anyhow::{Result, anyhow, bail};
 use clap::parser::ValueSource;
 use clap::{ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
 use super::options::PipelineOptions;
 use crate::model::Recipe;
+use crate::pipeline::Config;
 use crate::sink::Address;
 
 const REMEMBERED: [&str; 28] = [
@@ -101,6 +104,25 @@ pub fn overlay(base: &Recipe, own: &Recipe) -> Recipe {
     let shared = Recipe { tables: Vec::new(), ..base.clone() };
     recipe.tables.extend(added.map(|(pattern, own)| (pattern.clone(), overlay(&shared, own))));
     recipe
+}
+
+impl PipelineOptions {
+    /// For a run that does with the options of a recipe, and that no table is to remember.
+    pub fn visiting(&self, name: &str, recipe: &Recipe, check: impl Fn(&Self)) -> Result<Config> {
+        let configure = |recipe: &Recipe| {
+            let mut config = self.with_recipe(recipe).inspect(&check)?.config(None);
+            (config.table.name, config.table.is_passing, config.table.keys.is_visiting) = (name.to_owned(), true, true);
+            anyhow::Ok(config)
+        };
+        let (mut config, mut own) = (configure(recipe)?, Vec::new());
+        for (pattern, table) in &recipe.tables {
+            let mut options = configure(table)?.table;
+            Arc::make_mut(&mut options.decode).has_own_key = table.values("key") != recipe.values("key");
+            own.push((pattern.clone(), options));
+        }
+        config.add_tables(own);
+        Ok(config)
+    }
 }
 
 /// The options that a recipe spells. All others have their defaults.

@@ -77,23 +77,13 @@ impl args::Redrive {
         if self.discard {
             recipe = Recipe::default();
         }
-        let configure = |recipe: &Recipe| {
-            let options = self.pipeline.with_recipe(recipe)?;
+        let mut config = self.pipeline.visiting(&name, &recipe, |options| {
             if let Some(conflict) = options.conflict(table).filter(|_| !self.discard) {
                 exit_with(&format!("{conflict}; the options that the table remembers count too"))
             }
-            let mut config = options.config(None);
-            (config.table.name, config.table.is_passing, config.table.keys.is_visiting) = (name.clone(), true, true);
-            Arc::make_mut(&mut config.table.decode).is_forced = self.force;
-            anyhow::Ok(config)
-        };
-        let (mut config, mut own) = (configure(&recipe)?, Vec::new());
-        for (pattern, table) in &recipe.tables {
-            let mut options = configure(table)?.table;
-            Arc::make_mut(&mut options.decode).has_own_key = table.values("key") != recipe.values("key");
-            own.push((pattern.clone(), options));
-        }
-        config.add_tables(own);
+        })?;
+        let own = config.selection.options.iter_mut().map(|(_, own)| Arc::make_mut(own));
+        own.chain([&mut config.table]).for_each(|it| Arc::make_mut(&mut it.decode).is_forced = self.force);
         let times = self.since.unwrap_or(Timestamp(i64::MIN))..=self.until.unwrap_or(Timestamp(i64::MAX));
         let intent = match (self.dry_run, self.discard) {
             (true, _) => Intent::Rehearse,

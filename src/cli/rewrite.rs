@@ -96,15 +96,25 @@ pub async fn run(arguments: Arguments) -> Result<()> {
     let main = tables.first().map(|table| printable(table.name())).unwrap_or_default();
     let letters = existing(&letters).await?;
     let has_letters = letters.is_some();
+    // A history takes the table's new names only with its next change.
+    let main_columns =
+        tables.first().and_then(|table| table.definition()).map(|it| it.columns.clone()).unwrap_or_default();
+    let with_former_names = |path: &String| {
+        let (name, rest) = path.split_at(path.find('.').unwrap_or(path.len()));
+        let former = Column::named(&main_columns, name).into_iter().flat_map(|column| &column.notes.former_names);
+        Vec::from_iter(former.map(|name| format!("{name}{rest}")).chain([path.clone()]))
+    };
     let letters = letters.filter(|_| is_plain).map(|letters| (letters, true));
     for (mut table, is_letters) in tables.into_iter().map(|table| (table, false)).chain(letters) {
         let (name, columns) = (printable(table.name()), &table.existing()?.columns);
         // A history takes the table's names and types with its next change, and must lose values now.
         let is_there = |path: &String| Column::find(columns, path.split('.').next().unwrap_or_default()).is_some();
         let only_hiding = Revision {
-            drops: revision.drops.iter().filter(|it| is_there(it)).cloned().collect(),
+            drops: revision.drops.iter().flat_map(with_former_names).filter(is_there).collect(),
             hash: Hashing {
-                fields: DropList::new(&Vec::from_iter(revision.hash.fields.spelled().into_iter().filter(is_there))),
+                fields: DropList::new(&Vec::from_iter(
+                    revision.hash.fields.spelled().iter().flat_map(with_former_names).filter(is_there),
+                )),
                 ..revision.hash.clone()
             },
             ..Revision::default()

@@ -128,7 +128,7 @@ impl Table {
 
     /// Does not give up while the store is away or other writers make progress.
     pub async fn commit(&mut self, proposal: &Proposal) -> Result<CommitOutcome> {
-        let outcome = self.attempt_until_decided(proposal).await?;
+        let outcome = Box::pin(self.attempt_until_decided(proposal)).await?;
         if let (CommitOutcome::Committed(version), Some(messages)) = (&outcome, &proposal.messages) {
             self.landed.remember(*version, messages);
         }

@@ -114,6 +114,18 @@ impl Definition {
             self.set(DERIVED_PROPERTY, serde_json::to_string(&derived)?);
         }
         self.metadata.partition_columns = partitions.iter().map(name).collect();
+        // A renamed column holds hashes under its new name too.
+        let mut hashed = self.hashed.clone();
+        for path in &self.hashed.fields {
+            let steps = Vec::from_iter(path.split('.').map(str::to_owned));
+            let name =
+                |at: usize| Column::at(columns, &steps[..=at]).map_or(steps[at].clone(), |it| fold_name(it.field()));
+            let renamed = Vec::from_iter((0..steps.len()).map(name)).join(".");
+            hashed.fields.extend(Some(renamed).filter(|it| !hashed.fields.contains(it)));
+        }
+        if hashed != self.hashed {
+            self = self.with_hashed(hashed)?;
+        }
         self.redefined(columns, world)
     }
 
@@ -231,6 +243,15 @@ impl Definition {
     pub fn with_hashed(mut self, hashed: Hashed) -> Result<Self> {
         self.set(HASHED_PROPERTY, serde_json::to_string(&hashed)?);
         Ok(Self { hashed, ..self })
+    }
+
+    /// An earlier one's metadata. A protocol never falls, and a column's id is never used again.
+    pub(super) fn put_back_to(&self, earlier: &Self) -> Result<Self> {
+        let mut restored = Self::new(self.protocol.clone(), earlier.metadata.clone())?;
+        if let Some(id) = self.metadata.property(MAPPING_MAX_ID) {
+            restored.set(MAPPING_MAX_ID, id.to_owned());
+        }
+        Ok(restored)
     }
 
     pub fn check_upsertable(&self) -> Result<()> {

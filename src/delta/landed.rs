@@ -86,7 +86,7 @@ impl LandedIds {
         self.reach_back(log, messages, first).await?;
         let (mut found, mut room) = (Vec::new(), self.memory);
         for commit in self.commits.iter_mut().rev() {
-            if commit.version >= first && commit.time >= messages.earliest {
+            if commit.version >= first && commit.time >= messages.earliest && !log.is_undone(commit.version) {
                 let is_recent = !commit.was_read && commit.version.0 + ALWAYS_COMPARED >= self.versions.end;
                 if commit.ids.is_none() && (is_recent || messages.any_sent_within(commit.sent)) {
                     commit.ids = commit.read(log).await?;

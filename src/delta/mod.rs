@@ -4,8 +4,8 @@
 //! conditional PUT, and no file is deleted while a commit that names it may have succeeded.
 
 mod commit;
+mod commits;
 mod definition;
-
 mod feed;
 mod landed;
 mod ledger;
@@ -14,6 +14,8 @@ pub mod markers;
 pub mod mask;
 pub mod parquet_file;
 pub mod read;
+mod restore;
+mod skipping;
 mod store;
 mod upkeep;
 mod write;
@@ -24,6 +26,7 @@ use anyhow::{Context, Result, bail};
 use tokio::task::JoinSet;
 
 pub use self::commit::{CommitOutcome, Files, Proposal, Stale};
+pub use self::commits::Commit;
 pub use self::definition::Definition;
 pub use self::feed::{ChangeType, Feed, Outlet};
 pub use self::landed::IdsToCheck;
@@ -37,7 +40,9 @@ use self::store::Creation;
 #[cfg(test)]
 pub use self::store::transient;
 pub use self::store::{Aws, Cache, Location, Storage, Store, StoredObject, Unreadable, mistyped_url};
-pub use self::upkeep::{Chore, Effort, Packing, RescuedRows, Retention, Revision, Rewrite, Rewritten, Statistics};
+pub use self::upkeep::{
+    Chore, Effort, Packing, RescuedRows, Retention, Revision, Rewrite, Rewritten, Search, Statistics,
+};
 pub use self::write::{FileWriter, Split, WriterLimits};
 use crate::model::{OnDataLoss, Positions, TableField};
 use crate::runtime::World;
@@ -68,6 +73,13 @@ impl Table {
     /// The table need not exist. The first commit creates it.
     pub async fn open(store: Store) -> Result<Self> {
         Log::open(store).await.map(Self::of)
+    }
+
+    /// A new table with another's columns, keys and options.
+    pub async fn create_like(store: Store, other: &Definition) -> Result<Self> {
+        let mut table = Self::open(store).await?;
+        let proposal = table.propose(Arc::new(other.clone().with_change_feed(false)), "");
+        table.commit(&proposal).await.map(|_| table)
     }
 
     fn of(log: Log) -> Self {

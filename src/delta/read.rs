@@ -63,6 +63,11 @@ impl Scan {
         Self { store: store.clone(), projection, files: files.into_iter(), current: None }
     }
 
+    /// Reads only these columns, and gives them these types.
+    pub fn of_columns(self, columns: Vec<Column>) -> Self {
+        Self { projection: Projection::new(self.projection.definition, columns), ..self }
+    }
+
     pub async fn next(&mut self) -> Result<Option<RecordBatch>> {
         loop {
             if let Some(current) = &mut self.current {
@@ -75,21 +80,26 @@ impl Scan {
             }
             // The file is taken only once it is open, so that this future may be dropped.
             let Some((file, mask)) = self.files.as_slice().first() else { return Ok(None) };
-            self.current = Some(FileScan::open(&self.store, file, mask.clone()).await?);
+            self.current = Some(FileScan::open(&self.store, file, mask.clone(), &self.projection).await?);
             self.files.next();
         }
     }
 }
 
 impl FileScan {
-    async fn open(store: &Store, file: &Add, mask: Option<RoaringTreemap>) -> Result<Self> {
+    async fn open(store: &Store, file: &Add, mask: Option<RoaringTreemap>, projection: &Projection) -> Result<Self> {
         let mask = match mask {
             Some(mask) => mask,
             None => mask::load_all(store, [file]).await?.pop().unwrap_or_default(),
         };
         let builder = parquet_file::open(store, &object_path(&file.path), Some(file.size), Access::All).await?;
         let rows = batch_rows(&builder);
-        Ok(Self { file: file.clone(), batches: builder.with_batch_size(rows).build()?, mask, next_row: 0 })
+        Ok(Self {
+            file: file.clone(),
+            batches: projection.apply(builder).with_batch_size(rows).build()?,
+            mask,
+            next_row: 0,
+        })
     }
 
     async fn next(&mut self, projection: &Projection) -> Result<Option<RecordBatch>> {

@@ -23,7 +23,7 @@ pub fn zstd_decoder(bytes: &[u8]) -> io::Result<impl Read> {
 
 /// Firehose puts line ends between members, and may compress them all again. False, with nothing added, if the data
 /// is damaged or too long.
-fn inflate_into(mut bytes: &[u8], out: &mut Vec<u8>, is_outer: bool) -> bool {
+pub(super) fn inflate_into(mut bytes: &[u8], out: &mut Vec<u8>, is_outer: bool) -> bool {
     let (start, limit) = (out.len(), MAX_RECORD_BYTES as u64 + 1);
     let mut is_whole = bytes[0] == 0x1F
         || zstd_decoder(std::mem::take(&mut bytes)).and_then(|it| it.take(limit).read_to_end(out)).is_ok();

@@ -8,6 +8,7 @@ pub mod csv;
 mod envelope;
 mod inflate;
 mod letter;
+mod matching;
 pub mod parquet;
 mod pattern;
 pub mod postgres;
@@ -28,6 +29,7 @@ pub use self::change::{
 };
 pub use self::envelope::{Envelope, notified};
 pub use self::inflate::{inflate, is_compressed, transcode};
+pub use self::matching::{Condition, Matcher};
 pub use self::pattern::{Naming, Pattern};
 pub use self::reshape::{Migration, Reshape, Setback};
 use self::rows::Extras;

@@ -23,6 +23,8 @@ pub enum AppId {
     History(Arc<str>),
     /// In a table of dead letters or of history: the version of the last note applied, by the main table's id.
     Published(Arc<str>),
+    /// The version that the restore at this version went back to, or -1.
+    Restored(u64),
     /// Another program's, or one that is shared with kafka-delta-ingest. Its version is the number itself.
     Plain(Arc<str>),
 }
@@ -137,6 +139,7 @@ fields!(TableField {
     RunSnapshot = "run/snapshot",
     FirstCopy = "firstCopy",
     Sequence = "sequence",
+    RestoredAt = "restoredAt",
 });
 
 impl From<TableField> for AppId {
@@ -165,6 +168,7 @@ impl AppId {
             _ if let Some(place) = rest.strip_prefix("deadLetters@") => Self::DeadLetters(Some(place.into())),
             _ if let Some(place) = rest.strip_prefix("history@") => Self::History(place.into()),
             Some(("published", table)) => Self::Published(table.into()),
+            Some(("restored", version)) => Self::Restored(version.parse().ok()?),
             Some(("epoch", rest)) => {
                 let (number, field) = rest.split_once('/')?;
                 Self::Epoch(number.parse().ok()?, EpochField::named(field)?)
@@ -229,6 +233,7 @@ impl fmt::Display for AppId {
             Self::DeadLetters(Some(place)) => write!(f, "alluvium.deadLetters@{place}"),
             Self::History(place) => write!(f, "alluvium.history@{place}"),
             Self::Published(table) => write!(f, "alluvium.published/{table}"),
+            Self::Restored(version) => write!(f, "alluvium.restored/{version}"),
             Self::Plain(name) => f.write_str(name),
         }
     }
@@ -298,6 +303,7 @@ mod tests {
             "alluvium.deadLetters",
             "alluvium.deadLetters@s3://lake/letters",
             "alluvium.published/5e0c",
+            "alluvium.restored/12",
         ] {
             assert_eq!(AppId::parse(text).unwrap().to_string(), text);
         }

@@ -35,6 +35,20 @@ impl DeadLetter {
         self.bytes.is_empty() && self.size > 0
     }
 
+    /// The error without its cure, its value and its place, so that letters of one kind share it.
+    pub fn cause(&self) -> String {
+        let error = &self.error;
+        match (error.split_once("\" is "), error.rsplit_once(", but the column is ")) {
+            (Some((field, _)), Some((_, kind))) => {
+                format!("{field}\" does not fit {}", kind.split(';').next().unwrap_or_default())
+            }
+            _ if error.starts_with("not valid JSON") => "not valid JSON".to_owned(),
+            _ if error.contains("is not a JSON object") => "not a JSON object".to_owned(),
+            _ if error.contains("at most 16 MiB") => "larger than 16 MiB".to_owned(),
+            _ => error.split([';', '(']).next().unwrap_or_default().trim().to_owned(),
+        }
+    }
+
     pub fn memory(&self) -> usize {
         let attributes = self.attributes.as_ref().map_or(0, String::len);
         size_of::<Self>()

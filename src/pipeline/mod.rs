@@ -81,7 +81,7 @@ pub struct Pipeline {
     halted: Option<DeadLetter>,
     /// It is frozen between its runs.
     pub is_function: bool,
-    /// What was wrong with the first dead letter.
+    /// What was most often wrong with the first flush's dead letters.
     pub first_error: Option<String>,
 }
 
@@ -199,7 +199,7 @@ impl Pipeline {
     /// Takes messages until the source ends.
     pub async fn run(&mut self, intent: Intent) -> Result<()> {
         let _buffer = self.tables.budgets().whole.permit(self.gatherer.intake.source.buffer_bytes());
-        let outcome = self.take_all(intent).await;
+        let outcome = Box::pin(self.take_all(intent)).await;
         // Even after a failure, what was committed is acknowledged.
         let outcome = outcome.and(self.gatherer.intake.source.close().await);
         if outcome.is_ok() {
@@ -405,7 +405,7 @@ impl Pipeline {
         intake.source.committed(ids, self.tables.root().positions());
         intake.release();
         self.meter.landed(tally.counts);
-        self.first_error = self.first_error.take().or_else(|| Some(tally.letters.first()?.error.clone()));
+        self.first_error = self.first_error.take().or_else(|| Some(tally.commonest()?.1.error.clone()));
         tally.log_letters(self.tables.dead_letters().name());
         if tally.counts.commits > 0 {
             self.meter.update(|health| health.is_failing = false);

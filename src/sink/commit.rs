@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 
 use super::flush::Tally;
 use super::index::{Downstream, KeyIndex};
+use super::mirror::Retreat;
 use super::positions::PositionCheck;
 use super::stage::{Allowances, Merged, Staged};
 use super::writer::{Role, Shared, TableWriter};
@@ -83,11 +84,14 @@ impl TableWriter {
             if is_accepted && self.must_remember() {
                 staged.definition = self.with_recipe(&staged.definition)?;
             }
-            let downstream = self.downstream(&mut staged, shared).await?;
+            let downstream = match Box::pin(self.downstream(&mut staged, shared)).await {
+                Err(error) if error.is::<Retreat>() => return Ok(Err(Stale::Layout)),
+                other => other?,
+            };
             let mut proposal = self.propose(&mut staged, progress, &consumed_letters, shared).await?;
             proposal.stamp(tables.clone());
             let moved = self.move_positions(&mut proposal, &progress.positions);
-            let stale = match self.commit(proposal, &mut staged, downstream).await? {
+            let stale = match Box::pin(self.commit(proposal, &mut staged, downstream)).await? {
                 CommitOutcome::Stale(stale) => stale,
                 CommitOutcome::Committed(_) => {
                     self.note_if_remembered();

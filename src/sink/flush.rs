@@ -17,6 +17,7 @@ use crate::runtime::Permit;
 const JUDGED_MESSAGES: u64 = 100;
 /// The dead letters of one flush that are logged one by one.
 const LOGGED_LETTERS: usize = 3;
+const COUNTED_CAUSES: usize = 100;
 
 pub struct Flush {
     pub messages: usize,
@@ -58,6 +59,8 @@ pub struct Appended {
 pub struct Tally {
     pub counts: Counts,
     pub letters: Vec<DeadLetter>,
+    /// How many letters have each cause, with the first of them. Only a sum of tallies has these.
+    pub causes: BTreeMap<String, (u64, DeadLetter)>,
     pub remarks: BTreeSet<Remark>,
     /// Of a flush that is only rehearsed.
     pub samples: Vec<Sample>,
@@ -77,7 +80,18 @@ impl Tally {
     /// Takes a table's counts, and a few of its letters as examples.
     pub(super) fn add(&mut self, table: &Self) {
         self.counts += table.counts;
+        for letter in &table.letters {
+            let cause = letter.cause();
+            if self.causes.len() < COUNTED_CAUSES || self.causes.contains_key(&cause) {
+                self.causes.entry(cause).or_insert_with(|| (0, letter.clone())).0 += 1;
+            }
+        }
         self.letters.extend(table.letters.iter().take(LOGGED_LETTERS.saturating_sub(self.letters.len())).cloned());
+    }
+
+    pub fn commonest(&self) -> Option<&(u64, DeadLetter)> {
+        let is_first = |letter: &DeadLetter| self.letters.first().is_some_and(|first| first.error == letter.error);
+        self.causes.values().max_by_key(|(count, letter)| (*count, is_first(letter)))
     }
 
     pub(super) fn bad_records(&self) -> u64 {
@@ -88,8 +102,13 @@ impl Tally {
         for letter in &self.letters {
             tracing::warn!("{letter}; kept in {kept}");
         }
-        if let more @ 1.. = self.counts.dead_letters - self.letters.len() as u64 {
-            tracing::warn!("{more} more bad records are kept in {kept}");
+        match self.counts.dead_letters - self.letters.len() as u64 {
+            0 => return,
+            1 => tracing::warn!("1 more bad record is kept in {kept}"),
+            more => tracing::warn!("{more} more bad records are kept in {kept}"),
+        }
+        if let Some((count, letter)) = self.commonest().filter(|_| self.causes.len() > 1) {
+            tracing::warn!("the commonest cause is that of {count} of the {}: {letter}", self.counts.dead_letters);
         }
     }
 
@@ -97,7 +116,7 @@ impl Tally {
     pub(super) fn check_bad_share(&self, most: f64) -> Result<()> {
         let (bad, records) = (self.bad_records(), self.counts.taken + self.counts.dead_letters);
         let example =
-            self.letters.first().map_or_else(|| "values do not fit their columns".to_owned(), DeadLetter::to_string);
+            self.commonest().map_or_else(|| "values do not fit their columns".to_owned(), |(_, it)| it.to_string());
         ensure!(
             self.counts.messages < JUDGED_MESSAGES || bad as f64 <= most * records as f64,
             "{bad} of {records} records are bad, which is more than --max-bad-share allows ({example}); none of them was acknowledged; \

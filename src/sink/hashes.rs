@@ -5,7 +5,7 @@ use anyhow::{Result, bail, ensure};
 use super::writer::{Role, TableWriter};
 use crate::delta::Definition;
 use crate::format::{DropList, HashKey};
-use crate::model::{Column, Hashed, Type, shell_word};
+use crate::model::{Column, Hashed, Style, Type, shell_word};
 
 impl TableWriter {
     /// What the table is to remember. Fails unless its rows and this run's are hashed alike.
@@ -32,11 +32,12 @@ impl TableWriter {
             let is_in_text = (1..steps.len())
                 .filter_map(|it| Column::at(&table.columns, &steps[..it]))
                 .any(|it| it.kind == Type::String);
-            is_in_text || Column::at(&table.columns, &steps).is_some()
+            // A document holds the fields that have no column too.
+            is_in_text || Column::at(&table.columns, &steps).is_some() || table.keying.style == Some(Style::Documents)
         };
         if let Some(path) = added.iter().find(is_stored).filter(|_| !table.is_blank()) {
             bail!(
-                "it holds the values of {path:?}; hash them first: alluvium rewrite {} --hash {}",
+                "it may hold the values of {path:?}; hash them first: alluvium rewrite {} --hash {}",
                 shell_word(self.table.name()),
                 shell_word(path)
             );

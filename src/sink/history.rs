@@ -27,9 +27,12 @@ use crate::model::{
     ARRIVAL, AppId, Column, DELETED, POSITION, RANK_COLUMNS, TableField, Timestamp, Type, UTC, arrow_fields,
 };
 use crate::runtime::World;
-use crate::schema::Rename;
+use crate::schema::{Rename, free_name};
 
 const SEQUENCE: &str = "_sequence";
+/// In a column's metadata: its database table's id and its number there, which outlive a rename.
+const ORIGIN: &str = "alluvium.origin";
+const MOST_REWRITES: usize = 4;
 const OWN: [(&str, Type); 4] =
     [("_op", Type::String), (POSITION, Type::Long), ("_changed_at", Type::Timestamp), (SEQUENCE, Type::Long)];
 
@@ -98,7 +101,19 @@ fn revision(ours: &[Column], theirs: &[Column]) -> Revision {
         let is_left = |name: &&String| find(ours, name).is_some() && find(theirs, name).is_none();
         Some(Rename { old: vec![column.notes.former_names.iter().rfind(is_left)?.clone()], new: column.name.clone() })
     };
-    let renames = Vec::from_iter(theirs.iter().filter(|it| find(ours, &it.name).is_none()).filter_map(rename));
+    let moved = |column: &Column| {
+        let origin = column.metadata.get(ORIGIN)?;
+        let old = ours.iter().find(|it| it.metadata.get(ORIGIN) == Some(origin) && it.name != column.name)?;
+        Some(match find(ours, &column.name).map(|index| &ours[index]).filter(|it| it.name != old.name) {
+            // Its name is taken, as in a swap, and is given up first.
+            Some(other) => Rename { old: vec![other.name.clone()], new: free_name(&other.name, ours.iter()) },
+            None => Rename { old: vec![old.name.clone()], new: column.name.clone() },
+        })
+    };
+    let mut renames = Vec::from_iter(theirs.iter().find_map(moved));
+    if renames.is_empty() {
+        renames.extend(theirs.iter().filter(|it| find(ours, &it.name).is_none()).filter_map(rename));
+    }
     let differs = |column: &&Column| renames.is_empty() && grow(&mut ours.to_vec(), std::slice::from_ref(column));
     let types =
         if grow(&mut ours.to_vec(), theirs) { theirs.iter().filter(differs).map(loose).collect() } else { Vec::new() };
@@ -107,12 +122,14 @@ fn revision(ours: &[Column], theirs: &[Column]) -> Revision {
 
 /// With none of the main table's notes and constraints.
 fn loose(column: &Column) -> Column {
+    let origin = column.metadata.get(ORIGIN).cloned();
     let mut column = Column { nullable: true, ..column.clone() };
     column.visit(&mut |column| {
         let field = column.notes.field.clone();
         (column.notes, column.metadata) = Default::default();
         (column.notes_mut().field, column.notes_mut().is_fixed) = (field, true);
     });
+    column.metadata.extend(origin.map(|origin| (ORIGIN.to_owned(), origin)));
     column
 }
 
@@ -208,21 +225,53 @@ impl History {
         self.table.rewrite(&rewrite).await.map(drop)
     }
 
+    /// It is known to be a table's by that one's id, and until its first rows by the `claim` of that one's place.
+    fn check_owner(&self, main: &Definition, claim: &AppId) -> Result<()> {
+        let ids = || self.table.positions().iter().filter(|(id, _)| matches!(id, AppId::Published(_)));
+        let is_own = match ids().any(|(_, version)| *version >= 0) {
+            true => self.table.positions().contains_key(&AppId::Published(main.id().into())),
+            false => ids().all(|(id, _)| id == claim),
+        };
+        ensure!(is_own, "it is the history of another table, or of one that was deleted; give --history a new place");
+        Ok(())
+    }
+
     /// Gives it the columns of the main table as that is about to be. They are renamed and retyped alike, and never dropped.
     async fn follow(&mut self, main: &Table, to: &Definition, budgets: &Budgets) -> Result<Arc<Definition>> {
         let is_kept =
             |it: &&Column| !RANK_COLUMNS.contains(&&*it.name) && !(to.keying.marks_deletes && it.name == DELETED);
-        let wanted = Vec::from_iter(to.columns.iter().filter(is_kept).cloned());
+        let mut wanted = Vec::from_iter(to.columns.iter().filter(is_kept).cloned());
+        for column in &mut wanted {
+            let origin = to.keying.relation.zip(to.keying.numbers.get(column.field()));
+            column
+                .metadata
+                .extend(origin.map(|(table, number)| (ORIGIN.to_owned(), format!("{table}.{number}").into())));
+        }
+        let claim = AppId::Published(format!("@{}", main.store().identity()).into());
         if let Some((name, _)) = OWN.iter().find(|(name, _)| Column::find(&wanted, name).is_some()) {
             bail!("a history needs the name {name:?} for a column of its own; leave that field out with --drop");
         }
         let (world, mut rewrites) = (main.world().clone(), 0);
+        let mut was_owned = self.check_owner(to, &claim).is_ok();
+        if !was_owned {
+            // Another writer may have made the table meanwhile, with an id of its own.
+            let mut now = main.fork();
+            now.refresh().await?;
+            ensure!(now.version() == main.version(), Retreat::Restart);
+        }
         loop {
             let current = self.table.definition().cloned();
             let own = || OWN.map(|(name, kind)| Column::new(name, kind)).to_vec();
             let mut columns = current.as_ref().map_or_else(own, |it| it.columns.clone());
+            let is_owned = self.check_owner(to, &claim);
+            ensure!(is_owned.is_ok() || !std::mem::take(&mut was_owned), Retreat::Restart);
+            is_owned?;
+            // A name that a column has given up is free for another.
+            let has_aliases = columns.iter().any(|column| !column.notes.former_names.is_empty());
+            columns.iter_mut().for_each(|column| column.notes_mut().former_names.clear());
             let revision = revision(&columns, &wanted);
-            if !revision.renames.is_empty() || !revision.types.is_empty() {
+            let must_rewrite = !revision.renames.is_empty() || !revision.types.is_empty();
+            if must_rewrite && !has_aliases {
                 // Another writer may have done it.
                 let known = self.table.version();
                 self.table.refresh().await?;
@@ -230,11 +279,16 @@ impl History {
                     continue;
                 }
                 rewrites += 1;
-                ensure!(rewrites <= 2, "its columns cannot be given the table's types; give --history a new place");
+                ensure!(
+                    rewrites <= MOST_REWRITES + wanted.len(),
+                    "its columns cannot be given the table's types; give --history a new place"
+                );
                 self.rewrite(main, &revision, budgets).await?;
                 continue;
             }
-            grow(&mut columns, &wanted);
+            if !must_rewrite {
+                grow(&mut columns, &wanted);
+            }
             let mut definition = Definition::grown(current.as_ref(), &columns, &[], &world)?;
             if definition.hashed != to.hashed && current.is_none() {
                 definition = Arc::new(Definition::clone(&definition).with_hashed(to.hashed.clone())?);
@@ -242,7 +296,10 @@ impl History {
             if current.as_ref() == Some(&definition) {
                 return Ok(definition);
             }
-            self.table.commit(&self.table.propose(definition, "history")).await?;
+            let mut proposal = self.table.propose(definition, "history");
+            proposal.is_exclusive = current.is_none();
+            proposal.stamp(current.is_none().then(|| (claim.clone(), -1)));
+            self.table.commit(&proposal).await?;
         }
     }
 }

@@ -71,7 +71,7 @@ impl From<Stale> for Outcome {
 
 impl Tables {
     pub async fn land(&mut self, flush: Flush, landing: Landing<'_>) -> Result<Outcome> {
-        match self.try_to_land(flush, landing).await {
+        match Box::pin(self.try_to_land(flush, landing)).await {
             Err(error) => match error.downcast()? {
                 Retreat::Expand(name) => Ok(Outcome::Redo(Redo::Expand(vec![name]))),
                 Retreat::Restart => self.refresh_root().await.map(|()| Outcome::Redo(Redo::Restart)),

@@ -13,7 +13,7 @@ use super::stage::{FirstCopy, Staged};
 use super::upkeep::FILE_BYTES;
 use super::writer::{Shared, TableWriter};
 use crate::delta::{CommitOutcome, Definition, Effort, FileWriter, Packing, Revision, Rewrite, Split};
-use crate::format::{Copied, Events, Migration, Parser, Reread};
+use crate::format::{ChangeEvent, Copied, Events, Migration, Parser, Reread};
 use crate::model::{Operation, Relation, TableField, shell_word};
 use crate::runtime::Allowance;
 use crate::schema::rescued::count_misfits;
@@ -58,6 +58,15 @@ impl TableWriter {
         let mut firsts =
             events.iter().take(1).filter(|it| it.entry().is_some_and(|it| it.operation == Operation::BeginCopy));
         let is_new_log = firsts.any(|it| it.batch.origin.database().is_some_and(|it| !it.is_known_to(&self.seen)));
+        let is_copied = |event: &ChangeEvent| event.entry().is_some_and(|it| it.operation == Operation::BeginCopy);
+        let keeps_past = self.options.history.is_some() || self.options.decode.marks_deletes;
+        if keeps_past && self.table.stored(TableField::Arrival).is_some() && events.iter().take(1).any(is_copied) {
+            self.warn(format!(
+                "{} is copied again, so its history and its marked rows have the outcome of the changes that had not \
+                 landed yet, and not each of them",
+                self.table.name()
+            ));
+        }
         if self.followed.as_ref().is_none_or(|known| !Arc::ptr_eq(known, relation)) {
             self.check_relation(relation).await.with_context(|| self.refusal())?;
             if writes {
@@ -95,11 +104,13 @@ impl TableWriter {
                 true => !options.hides(&field.name) && !options.rules.writes(&field.name),
                 false => is_named(old) && !is_named(&field.name),
             };
-            if let Some(old) = field.former_names.iter().find(is_lost).filter(|_| !self.options.reconfigures) {
+            let is_guarded = |old: &&String| !self.options.reconfigures || options.hash.touches(old);
+            if let Some(old) = field.former_names.iter().filter(is_guarded).find(is_lost) {
                 bail!(
                     "{name} has renamed {old:?} to {:?}, and --drop, --hash, --transform or --where has only the old name; \
-                     give them the new one too, as in --drop {}",
+                     give them the new one too, as in --{} {}",
                     field.name,
+                    if options.hash.touches(old) { "hash" } else { "drop" },
                     shell_word(&field.name)
                 );
             }
@@ -118,9 +129,9 @@ impl TableWriter {
         let migrate = move |table: &Definition| {
             check_not_past(table, &relation)?;
             let options = &destination.options;
-            let is_left_out =
-                |name: &str| options.drop.removes(name) || options.hash.touches(name) || options.rules.writes(name);
-            Migration::new((&table.columns, &table.partitions, &table.keying), (&relation, &key), is_left_out)
+            let is_left_out = |name: &str| options.drop.removes(name) || options.rules.writes(name);
+            let stored = (&table.columns[..], &table.partitions[..], &table.keying);
+            Migration::new(stored, (&relation, &key), is_left_out, |name| options.hash.touches(name))
         };
         let (migration, world) = (migrate(&layout)?, self.table.world().clone());
         if migration.changes.is_empty() {
@@ -163,7 +174,7 @@ impl TableWriter {
             let definition = self.with_keying(grown, plan.keying())?;
             let (mut files, mut tally) =
                 (FileWriter::new(self.table.store().clone(), definition.clone(), shared.limits), Tally::default());
-            let decode = |event: &crate::format::ChangeEvent| {
+            let decode = |event: &ChangeEvent| {
                 let (plan, event, definition) = (plan.clone(), event.clone(), definition.clone());
                 move || {
                     Ok(match plan.decode(&event)? {

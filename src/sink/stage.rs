@@ -132,7 +132,7 @@ impl TableWriter {
             counts,
             letters: std::mem::take(&mut folded.letters),
             remarks: std::mem::take(&mut folded.remarks),
-            samples: Vec::new(),
+            ..Tally::default()
         };
         let (definition, mut known) = (self.definition_after(&folded)?, Arc::unwrap_or_clone(known));
         let (keys, read) = (decoder.batch().keys.clone(), std::mem::take(&mut known.rows).into_keys().collect());

@@ -129,12 +129,13 @@ pub fn read(entries: &[Entry]) -> Result<Layout, Mistake> {
     })
 }
 
-/// Later entries replace earlier ones, but fields to drop and Kafka's options add up.
+/// Later entries replace earlier ones, but fields to drop or hash and Kafka's options add up.
 fn merged(layers: &[&[Entry]]) -> Vec<Entry> {
     let mut entries = Vec::<Entry>::new();
     for entry in layers.iter().copied().flatten().filter(|entry| entry.key != "tables") {
-        entries
-            .retain(|earlier| earlier.key != entry.key || matches!(entry.key.as_str(), "drop" | "X" | "kafka-option"));
+        entries.retain(|earlier| {
+            earlier.key != entry.key || matches!(entry.key.as_str(), "drop" | "hash" | "X" | "kafka-option")
+        });
         entries.push(entry.clone());
     }
     entries

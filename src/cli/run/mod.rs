@@ -71,7 +71,7 @@ fn learn_secrets(entries: &[Entry]) {
 }
 
 /// Also gives the file's text. Exits with status 2 if it has a mistake.
-fn read(file: &Path) -> (Layout, String) {
+pub fn read(file: &Path) -> (Layout, String) {
     let located = |(line, why)| format!("{}:{line}: {why}", file.display());
     let read = |text: &str| layout::read(&document::parse(text).inspect(|entries| learn_secrets(entries))?);
     values::text_file(file)

@@ -8,10 +8,10 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::SourceOptions;
 use crate::cli::Session;
-use crate::format::{Pattern, Route};
+use crate::format::{DOCUMENT_ID, Pattern, Route};
 use crate::pipeline::Config;
 use crate::sink;
-use crate::source::database::{Database, Settings};
+use crate::source::database::{Database, Folders, Settings};
 use crate::source::postgres::{self, Hosts, Iam, Names, Postgres};
 
 /// So that `--flush-messages` makes ranges small too.
@@ -56,6 +56,17 @@ fn slot(text: &str) -> Result<String, String> {
     is_valid.then(|| text.to_owned()).ok_or_else(|| "a slot's name has at most 63 of a-z, 0-9 and _".to_owned())
 }
 
+pub fn folders(table: &sink::Address, config: &Config) -> Folders {
+    let (selection, template) = (config.selection.clone(), table.template.clone());
+    Arc::new(move |route: &Route| {
+        selection.check_near_misses(route)?;
+        let folder =
+            template.as_ref().filter(|_| selection.wants(route)).map(|template| template.fill(route)).transpose();
+        let folder = folder.map_err(|why| anyhow!("{}: {why}", route.full_name().unwrap_or_default()))?;
+        Ok(selection.wants(route).then(|| folder.unwrap_or_default()))
+    })
+}
+
 impl SourceOptions {
     pub async fn database_settings(
         &self,
@@ -63,28 +74,19 @@ impl SourceOptions {
         config: &Config,
         session: &Session,
     ) -> Result<Settings> {
-        let (selection, template) = (config.selection.clone(), table.template.clone());
-        let folders = move |route: &Route| {
-            selection.check_near_misses(route)?;
-            let folder =
-                template.as_ref().filter(|_| selection.wants(route)).map(|template| template.fill(route)).transpose();
-            let folder = folder.map_err(|why| anyhow!("{}: {why}", route.full_name().unwrap_or_default()))?;
-            Ok(selection.wants(route).then(|| folder.unwrap_or_default()))
-        };
         let DatabaseOptions { resync, is_scheduled, .. } = &self.database;
         let resync_id = if *is_scheduled { xxh3_64(resync.join(",").as_bytes()) } else { *THIS_RUN };
-        let own = config.selection.options.iter().map(|(_, own)| &own.decode);
+        let mut all = config.selection.options.iter().map(|(_, own)| &own.decode).chain([&config.table.decode]);
         let most_rows = config.flush.messages.unwrap_or(usize::MAX);
         let store = table.root(&session.stores(&table.location, None).await?.0, None)?.0;
         Ok(Settings {
-            folders: Arc::new(folders),
+            folders: folders(table, config),
             resync: resync.iter().map(|text| Pattern::new(text.trim())).collect(),
             resync_id: if resync.is_empty() { 0 } else { resync_id as i64 },
             drains: self.drain,
             is_sampling: self.is_sampling,
-            has_rules: own
-                .chain([&config.table.decode])
-                .any(|options| !options.rules.is_empty() || !options.hash.is_empty()),
+            hides_ids: all.clone().any(|options| options.hash.touches(DOCUMENT_ID)),
+            has_rules: all.any(|options| !options.rules.is_empty() || !options.hash.is_empty()),
             has_many_tables: table.template.is_some(),
             flush_interval: config.flush.interval,
             range_bytes: Settings::RANGE_BYTES.min(config.flush.parquet_bytes).min(most_rows.saturating_mul(ROW_BYTES)),

@@ -15,7 +15,7 @@ use anyhow::{Result, anyhow, ensure};
 use clap::Args;
 
 use self::database::DatabaseOptions;
-pub use self::database::{PostgresOptions, open_mongo, open_postgres};
+pub use self::database::{PostgresOptions, folders, open_mongo, open_postgres};
 use self::kafka::KafkaOptions;
 use self::kinesis::KinesisOptions;
 pub use self::objects::object_settings;
@@ -201,6 +201,9 @@ impl SourceOptions {
         let of_files = is_of_files.then_some(
             "--format csv and parquet are for files and objects; if the messages name objects, pass --objects",
         );
+        let has_key =
+            matches!(address, Address::Mongo(_)) && pipeline.written.0.values("key").iter().any(|it| it != "_id");
+        let of_database = of_database.or(has_key.then_some("a collection's key is its _id; leave out --key"));
         of_database.or(of_files).or(pipeline.conflict(table)).or(self.conflict(address))
     }
 

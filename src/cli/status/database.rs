@@ -1,7 +1,6 @@
 //! How far a mirror is behind its database, as of its pipeline's last commit.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -9,11 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::cli::Session;
 use crate::delta::Table;
 use crate::model::{Engine, Timestamp};
-use crate::sink::ROOT;
-use crate::source::database::{Cursor, load_catalog};
 
-/// A path's placeholders are looked for in this many folders above a table.
-pub const MOST_FOLDERS: usize = 6;
+use crate::source::database::{Cursor, load_catalog};
 
 #[derive(Serialize)]
 pub struct Database {
@@ -46,19 +42,6 @@ struct Mirrored {
     copy: serde_json::Value,
 }
 
-/// One of many tables has only the position of its last change, so the root speaks for it.
-async fn root_of(table: &Table, pipeline: &Arc<str>, session: &Session) -> Option<Table> {
-    let (log, place) = (Cursor::of(table.positions(), pipeline).log, table.store().identity());
-    for (slash, _) in place.rmatch_indices('/').take(MOST_FOLDERS) {
-        let location = format!("{}/{ROOT}", &place[..slash]).parse().ok()?;
-        let root = Table::open(session.stores(&location, None).await.ok()?.0).await.ok()?;
-        if Cursor::of(root.positions(), pipeline).log == log {
-            return Some(root);
-        }
-    }
-    None
-}
-
 /// `None` unless the pipeline reads a database.
 pub async fn of(table: &Table, pipeline: &str, session: &Session) -> Result<Option<Database>> {
     let (pipeline, now) = (pipeline.into(), session.world.now());
@@ -67,7 +50,8 @@ pub async fn of(table: &Table, pipeline: &str, session: &Session) -> Result<Opti
         return Ok(None);
     }
     let is_root = table.store().head(&crate::delta::catalog_path(own.catalog)).await?.is_some();
-    let root = if is_root { None } else { root_of(table, &pipeline, session).await };
+    // One of many tables has only the position of its last change, so the root speaks for it.
+    let root = if is_root { None } else { super::root_of(table.store(), session).await.map(|(_, root)| root) };
     let Some(root) = root.as_ref().or(is_root.then_some(table)) else { return Ok(None) };
     let cursor = Cursor::of(root.positions(), &pipeline);
     let Some(Catalog { slot, tables, left_out }) = load_catalog(root.store(), &cursor).await? else { return Ok(None) };

@@ -1,6 +1,7 @@
 //! `alluvium status`: gathers a table's health from its log and its dead letters, and prints it.
 
-mod database;
+pub mod database;
+mod lake;
 mod positions;
 mod text;
 
@@ -11,22 +12,26 @@ use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
 use serde::Serialize;
 
-use super::print;
+use super::logging::printable;
 use super::session::Session;
 use super::values::duration;
+use super::{exit_on, exit_with, print};
 use crate::delta::{Chore, Effort, Location, Packing, RescuedRows, Statistics, Store, Table};
 use crate::model::{AppId, SourceId, Timestamp};
-use crate::sink::{DeadLetters, FILE_BYTES, Notice, ROOT, Schedule, notices, table_name};
+use crate::sink::{Address, DeadLetters, FILE_BYTES, Notice, ROOT, Schedule, notices, table_name};
 
 /// Causes past this many are counted together.
 const CAUSES: usize = 20;
+/// A path's placeholders are looked for in this many folders above a table.
+const MOST_FOLDERS: usize = 6;
 
 #[derive(Args)]
 pub struct Arguments {
-    /// A folder or s3://bucket/prefix
-    table: Location,
+    /// A folder or s3://bucket/prefix. With placeholders, or a file for `run`, a line for each table
+    #[arg(value_name = "TABLE|FILE.toml")]
+    table: String,
 
-    /// Print one JSON object
+    /// Print one JSON object a table
     #[arg(long)]
     json: bool,
 
@@ -69,6 +74,9 @@ struct Status {
     can_be_packed: bool,
     #[serde(skip)]
     predates_recipes: bool,
+    /// Why the dead letters cannot be counted.
+    #[serde(skip)]
+    fault: Option<String>,
 }
 
 #[derive(Default, Serialize)]
@@ -88,30 +96,63 @@ struct Timing {
 
 pub async fn run(arguments: Arguments) -> Result<()> {
     let session = Session::to_read()?;
-    let table = Table::open(session.stores(&arguments.table, None).await?.0).await?;
-    let (key, now) = (table.existing()?.keying.key.clone(), session.world.now());
+    let (text, is_file) = (&arguments.table, std::path::Path::new(&arguments.table).is_file());
+    let parse = || text.parse::<Address>().unwrap_or_else(|why| exit_with(&printable(&format!("{text:?}: {why}"))));
+    let address = (!is_file).then(parse);
+    let Some(Address { location, template: None }) = address else {
+        exit_on(arguments.ddl.map(|_| "--ddl is for one table; name it, or register them all with --catalog"));
+        return lake::run(address, &arguments, &session).await;
+    };
+    let table = Table::open(session.stores(&location, None).await?.0).await?;
     if let Some(engine) = arguments.ddl {
-        return print(ddl(engine, &name_of(table.store(), &session).await?, table.store().identity())).map(drop);
+        table.existing()?;
+        return print(ddl(engine, &name_of(table.store(), &session).await, table.store().identity())).map(drop);
     }
+    let status = gather(&table, arguments.dead_letters.clone(), arguments.max_age, &session).await?;
+    let now = session.world.now();
+    print(if arguments.json { serde_json::to_string(&status)? + "\n" } else { text::describe(&status, now) })?;
+    status.check(arguments.max_age, now)
+}
 
+impl Status {
+    fn check(&self, max_age: Option<Duration>, now: Timestamp) -> Result<()> {
+        match (&self.fault, max_age) {
+            (Some(fault), _) => bail!("{fault}"),
+            (_, Some(age)) if self.last_row < Some(now.before(age)) => {
+                bail!("no row has landed in {} for {}", self.table, humantime::format_duration(age))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+async fn gather(
+    table: &Table,
+    letters: Option<Location>,
+    max_age: Option<Duration>,
+    session: &Session,
+) -> Result<Status> {
+    let (key, now) = (table.existing()?.keying.key.clone(), session.world.now());
     let mut pipelines = BTreeMap::<_, Pipeline>::new();
     for (name, positions) in positions::readable(table.positions()) {
-        let database = database::of(&table, &name, &session).await?;
+        let database = database::of(table, &name, session).await?;
         pipelines.insert(name, Pipeline { positions, database, ..Pipeline::default() });
     }
-    let since = now.before(arguments.max_age.unwrap_or_default());
+    let since = now.before(max_age.unwrap_or_default());
     let statistics = table.statistics(&pipelines.keys().map(String::as_str).collect::<Vec<_>>(), since).await?;
     for (name, (version, time)) in &statistics.last_commits {
         let pipeline = pipelines.entry(name.clone()).or_default();
         (pipeline.last_version, pipeline.last_commit) = (Some(version.0), Some(*time));
     }
-    let elsewhere = arguments.dead_letters.or_else(|| DeadLetters::place_of(&table));
-    let letters = session.stores(&arguments.table, elsewhere.as_ref()).await?.1;
-    let mut letters = DeadLetters::new(table.store(), letters)?;
-    let wholeness = letters.check_whole(&table).await;
+    let elsewhere = match letters.or_else(|| DeadLetters::place_of(table)) {
+        Some(place) => Some(session.stores(&place, None).await?.0),
+        None => None,
+    };
+    let mut letters = DeadLetters::new(table.store(), elsewhere)?;
+    let wholeness = letters.check_whole(table).await;
     let causes = if wholeness.is_ok() { causes(letters, table.store()).await? } else { BTreeMap::new() };
     let timing = |chore| {
-        let period = table.period(chore).or(Schedule::default().period(chore, &table));
+        let period = table.period(chore).or(Schedule::default().period(chore, table));
         (
             Chore::name(chore),
             Timing { last: table.last_done(chore), next: period.and_then(|period| table.due(chore, period)) },
@@ -133,16 +174,10 @@ pub async fn run(arguments: Arguments) -> Result<()> {
         advice: Vec::new(),
         predates_recipes: table.existing()?.predates_recipes(),
         can_be_packed: table.needs_optimizing(packing).await?,
+        fault: wholeness.err().map(|error| format!("{error:#}")),
     };
     status.advice = text::advice(&status, now);
-    print(if arguments.json { serde_json::to_string(&status)? + "\n" } else { text::describe(&status, now) })?;
-    wholeness?;
-    match arguments.max_age {
-        Some(age) if status.last_row < Some(since) => {
-            bail!("no row has landed in {} for {}", status.table, humantime::format_duration(age))
-        }
-        _ => Ok(()),
-    }
+    Ok(status)
 }
 
 async fn causes(letters: DeadLetters, table: &Store) -> Result<BTreeMap<String, u64>> {
@@ -154,47 +189,43 @@ async fn causes(letters: DeadLetters, table: &Store) -> Result<BTreeMap<String, 
             .iter()
             .filter(|stored| !letters.is_elsewhere() || stored.table.as_ref().is_none_or(|own| own == table.identity()))
         {
-            let cause =
-                Some(cause(&stored.letter.error)).filter(|cause| causes.len() < CAUSES || causes.contains_key(cause));
+            let cause = Some(stored.letter.cause()).filter(|cause| causes.len() < CAUSES || causes.contains_key(cause));
             *causes.entry(cause.unwrap_or_else(|| "other causes".to_owned())).or_default() += 1;
         }
     }
     Ok(causes)
 }
 
-/// An error without its cure, its value and its place, so that letters of one kind share it.
-fn cause(error: &str) -> String {
-    match (error.split_once("\" is "), error.rsplit_once(", but the column is ")) {
-        (Some((field, _)), Some((_, kind))) => {
-            format!("{field}\" does not fit {}", kind.split(';').next().unwrap_or_default())
+pub fn folders_of(root: &Table) -> impl Iterator<Item = &str> + Clone {
+    root.positions().keys().filter_map(|id| match id {
+        AppId::Source(_, SourceId::Routed(folder, _)) => Some(&**folder),
+        _ => None,
+    })
+}
+
+/// For one of many tables: its folder, and the table that has their positions.
+pub async fn root_of<'t>(table: &'t Store, session: &Session) -> Option<(&'t str, Table)> {
+    let place = table.identity();
+    for (slash, _) in place.rmatch_indices('/').take(MOST_FOLDERS) {
+        let (folder, location) = (&place[slash + 1..], format!("{}/{ROOT}", &place[..slash]).parse().ok()?);
+        let root = Table::open(session.stores(&location, None).await.ok()?.0).await.ok()?;
+        if folders_of(&root).any(|other| other == folder) {
+            return Some((folder, root));
         }
-        _ if error.starts_with("not valid JSON") => "not valid JSON".to_owned(),
-        _ if error.contains("is not a JSON object") => "not a JSON object".to_owned(),
-        _ if error.contains("at most 16 MiB") => "larger than 16 MiB".to_owned(),
-        _ => error.split([';', '(']).next().unwrap_or_default().trim().to_owned(),
     }
+    None
 }
 
 /// One of many tables is named by its folders, and has a suffix if another's give the same name.
-async fn name_of(table: &Store, session: &Session) -> Result<String> {
+async fn name_of(table: &Store, session: &Session) -> String {
     let (place, words) = (table.identity(), |folder: &str| Vec::from_iter(folder.split('/').map(str::to_owned)));
-    for (slash, _) in place.rmatch_indices('/').take(database::MOST_FOLDERS) {
-        let (folder, Ok(location)) = (&place[slash + 1..], format!("{}/{ROOT}", &place[..slash]).parse()) else {
-            break;
-        };
-        let Ok(root) = async { Table::open(session.stores(&location, None).await?.0).await }.await else { break };
-        let mut folders = root.positions().keys().filter_map(|id| match id {
-            AppId::Source(_, SourceId::Routed(folder, _)) => Some(&**folder),
-            _ => None,
-        });
-        if folders.clone().any(|other| other == folder) {
-            let [plain, unique] = table_name(&words(folder), folder);
-            let is_shared = folders.any(|other| other != folder && table_name(&words(other), other)[0] == plain);
-            return Ok(if is_shared { unique } else { plain });
-        }
-    }
-    let [plain, _] = table_name(&words(place.rsplit('/').next().unwrap_or_default()), place);
-    Ok(plain)
+    let Some((folder, root)) = root_of(table, session).await else {
+        let [plain, _] = table_name(&words(place.rsplit('/').next().unwrap_or_default()), place);
+        return plain;
+    };
+    let [plain, unique] = table_name(&words(folder), folder);
+    let is_shared = folders_of(&root).any(|other| other != folder && table_name(&words(other), other)[0] == plain);
+    if is_shared { unique } else { plain }
 }
 
 fn ddl(engine: Engine, name: &str, place: &str) -> String {

@@ -13,7 +13,7 @@ const SHOWN_POSITIONS: usize = 10;
 const BAR: u64 = 30;
 
 /// Such as `3m ago` or `in 2h`.
-fn relative(time: Timestamp, now: Timestamp) -> String {
+pub fn relative(time: Timestamp, now: Timestamp) -> String {
     let span = Duration::from_secs(now.since(time).max(time.since(now)).as_secs());
     let span = humantime::format_duration(span).to_string().split(' ').next().unwrap_or_default().to_owned();
     if time > now { format!("in {span}") } else { format!("{span} ago") }

@@ -79,6 +79,15 @@ pub async fn find(store: &Store) -> Result<Segment> {
     }
 }
 
+/// `None` unless the log still has all that this version needs.
+pub async fn find_up_to(store: &Store, last: Version) -> Result<Option<Segment>> {
+    let (mut objects, end) = (store.list("_delta_log", "0").await?, format!("_delta_log/{:020}/", last.0));
+    objects.retain(|object| object.path < end);
+    let segment = arrange(objects);
+    let reached = segment.entries.last().copied().or(segment.checkpoint.as_ref().map(|checkpoint| checkpoint.version));
+    Ok(Some(segment).filter(|segment| reached == Some(last) && segment.gap().is_none()))
+}
+
 #[derive(Debug)]
 pub struct MissingVersion {
     pub table: String,

@@ -30,6 +30,7 @@ pub use self::listing::{MissingVersion, newest_checkpoint};
 use self::note::Note;
 pub use self::protocol::Protocol;
 pub use self::replay::Wanted;
+pub use self::txn::ABSENT;
 use self::txn::Txns;
 use self::visits::Visits;
 use super::Definition;
@@ -49,7 +50,7 @@ const SEARCHED_ENTRIES: u64 = 1000;
 pub struct Version(pub u64);
 
 impl Version {
-    fn path(self) -> String {
+    pub(super) fn path(self) -> String {
         format!("_delta_log/{:020}.json", self.0)
     }
 
@@ -95,7 +96,18 @@ struct Parts {
 
 impl Log {
     pub async fn open(store: Store) -> Result<Self> {
-        let segment = listing::find(&store).await?;
+        Self::of_segment(listing::find(&store).await?, store).await
+    }
+
+    /// As it was at a version. `None` if that has been cleaned away.
+    pub async fn open_at(store: Store, version: Version) -> Result<Option<Self>> {
+        match listing::find_up_to(&store, version).await? {
+            Some(segment) => Self::of_segment(segment, store).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    async fn of_segment(segment: listing::Segment, store: Store) -> Result<Self> {
         let mut log = Self {
             store: store.clone(),
             version: segment.checkpoint.as_ref().map(|checkpoint| checkpoint.version),
@@ -145,6 +157,18 @@ impl Log {
         drop(entries);
         found.into_iter().for_each(|txn| drop(self.txns.read(txn)));
         Ok(())
+    }
+
+    /// Each restore's version, with the first that it has undone.
+    pub fn restores(&self) -> impl DoubleEndedIterator<Item = (u64, u64)> {
+        self.positions().range(AppId::Restored(0)..=AppId::Restored(u64::MAX)).filter_map(|(id, to)| match id {
+            AppId::Restored(at) => Some((*at, to.saturating_add(1) as u64)),
+            _ => None,
+        })
+    }
+
+    pub fn is_undone(&self, version: Version) -> bool {
+        self.restores().any(|(at, first)| (first..at).contains(&version.0))
     }
 
     pub fn positions(&self) -> &Positions {
@@ -212,21 +236,32 @@ impl Log {
         if let Some((path, tag)) = &self.anchor
             && self.store.head(path).await?.is_none_or(|found| found.tag != *tag)
         {
-            *self = Self { cache_limit: self.cache_limit, ..Self::open(self.store.clone()).await? };
+            self.reopen().await?;
         }
+        Ok(())
+    }
+
+    async fn reopen(&mut self) -> Result<()> {
+        *self = Self { cache_limit: self.cache_limit, ..Box::pin(Self::open(self.store.clone())).await? };
         Ok(())
     }
 
     /// Applies what other writers have committed, and tells how many commits that was.
     pub async fn catch_up(&mut self) -> Result<usize> {
-        let (store, mut applied) = (self.store.clone(), 0);
+        let (store, mut applied, erased) = (self.store.clone(), 0, self.visits.erased);
         loop {
             // A writer that is far behind reads ahead; one that takes turns wastes no request.
             let next = Version::after(self.version).0;
             let ahead = (applied / 2).clamp(1, PARALLEL_READS) as u64;
             let paths: Vec<_> = (next..next + ahead).map(|version| Version(version).path()).collect();
             for found in futures::future::try_join_all(paths.iter().map(|path| store.get(path))).await? {
-                let Some((bytes, tag)) = found else { return Ok(applied) };
+                let Some((bytes, tag)) = found else {
+                    // The checkpoint and the entries that are in memory may hold what has been erased.
+                    if self.visits.erased != erased {
+                        self.reopen().await?;
+                    }
+                    return Ok(applied);
+                };
                 self.apply(Version::after(self.version), bytes, tag)?;
                 applied += 1;
             }

@@ -12,6 +12,8 @@ use crate::model::{AppId, Positions};
 
 /// The last second of the year 9999. Engines expire a `txn` whose `lastUpdated` is old or absent.
 const NEVER_EXPIRES: i64 = 253_402_300_799_000;
+/// No action can be taken out of a log, so this number stands for none.
+pub const ABSENT: i64 = i64::MIN + 1;
 const HALVES: [&str; 2] = ["#low", "#high"];
 
 #[derive(Clone, Default)]
@@ -32,7 +34,11 @@ impl Txns {
             versions[half] = version;
             let number = versions[1] << 32 | i64::from(versions[0] as u32);
             self.unmigrated.remove(&id);
-            self.positions.insert(id, number);
+            if number == ABSENT {
+                self.positions.remove(&id)
+            } else {
+                self.positions.insert(id, number)
+            };
             return None;
         }
         // No action can be taken out of a log, so format 1's stay beside those that replaced them.
@@ -56,7 +62,7 @@ impl Txns {
         let mut txns = Vec::new();
         for (id, number) in unmigrated.chain(changed).collect::<Positions>() {
             if let AppId::Plain(name) = &id {
-                txns.push(txn(name.to_string(), number));
+                txns.push(txn(name.to_string(), if number == ABSENT { -1 } else { number }));
                 continue;
             }
             let versions = self.versions.get(&id).copied();

@@ -13,6 +13,8 @@ pub struct Visits {
     pub has_trino: bool,
     /// A RESTORE that no pipeline has committed after.
     pub restore: Option<Version>,
+    /// The last erasure that has replaced the checkpoints.
+    pub erased: Option<Version>,
     has_pipeline: bool,
 }
 
@@ -23,9 +25,10 @@ impl Visits {
         let text = |name| info.details.get(name).and_then(|value| value.as_str()).unwrap_or_default();
         if info.note.as_ref().is_some_and(|note| !note.pipeline.is_empty()) {
             (self.has_pipeline, self.restore) = (true, None);
-        } else if text("operation") == "RESTORE" {
+        } else if text("operation") == "RESTORE" && info.note.is_none() {
             self.restore = Some(version);
         }
+        self.erased = (text("operation") == "ERASE END").then_some(version).or(self.erased);
         self.has_trino |= ["clusterId", "engineInfo"].iter().any(|name| text(name).to_lowercase().contains("trino"));
     }
 }

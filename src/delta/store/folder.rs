@@ -55,6 +55,18 @@ impl Store {
         }
     }
 
+    /// A partition's folder has its value in its name.
+    pub fn remove_empty_folders(&self) {
+        let walk =
+            self.folder().into_iter().flat_map(|root| walkdir::WalkDir::new(root).min_depth(1).contents_first(true));
+        for entry in
+            walk.flatten().filter(|it| it.file_type().is_dir() && it.file_name().as_encoded_bytes().contains(&b'='))
+        {
+            // It fails unless the folder is empty.
+            let _ = std::fs::remove_dir(entry.path());
+        }
+    }
+
     /// A folder inside the table may have permissions of its own.
     pub fn check_folder(&self, relative: &str) -> Result<()> {
         let Some(folder) = self.folder().map(|root| root.join(relative)).filter(|folder| folder.is_dir()) else {

@@ -28,6 +28,7 @@ const FIRST_PLAIN_TIME: i64 = -25_567 * DAY_MICROS;
 
 #[derive(Default, Serialize)]
 pub struct RescuedRows {
+    pub rescued_rows: u64,
     pub rescued_by_column: BTreeMap<String, u64>,
     /// False if some files were not read.
     pub rescued_is_complete: bool,
@@ -89,22 +90,24 @@ impl Table {
             let builder =
                 parquet_file::open(self.store(), &object_path(&file.path), Some(file.size), Access::Rows).await?;
             let mask = mask::load_all(self.store(), [file]).await?.pop().unwrap_or_default();
-            let (mut counts, mut first, rows) = (BTreeMap::<String, u64>::new(), 0, batch_rows(&builder));
+            let (mut counts, mut all, mut first, rows) = (BTreeMap::<String, u64>::new(), 0, 0, batch_rows(&builder));
             let mut batches = projection.apply(builder).with_batch_size(rows).build()?;
             while let Some(stored) = batches.try_next().await? {
                 let rows = mask::apply(projection.conform(stored.clone(), file)?, first, &mask)?;
                 first += stored.num_rows() as u64;
                 for row in rows.column(0).as_string_opt::<i32>().into_iter().flatten().flatten() {
+                    all += 1;
                     let columns: BTreeSet<_> =
                         rescued::paths(row).map(|path| column_of(&definition.columns, &path)).collect();
                     columns.into_iter().for_each(|column| add(&mut counts, column, 1));
                 }
             }
-            anyhow::Ok(counts)
+            anyhow::Ok((counts, all))
         };
         let mut found = RescuedRows { rescued_is_complete: files.len() <= MOST_FILES, ..RescuedRows::default() };
         let mut counted = stream::iter(files.iter().take(MOST_FILES)).map(count).buffered(PARALLEL_READS);
-        while let Some(counts) = counted.try_next().await? {
+        while let Some((counts, rows)) = counted.try_next().await? {
+            found.rescued_rows += rows;
             counts.into_iter().for_each(|(column, rows)| add(&mut found.rescued_by_column, column, rows));
         }
         Ok(found)

@@ -2,12 +2,14 @@
 
 mod choose;
 mod copy;
+mod erase;
 mod inspect;
 mod needed;
 mod optimize;
 mod plan;
 mod revision;
 mod rewrite;
+mod scrub;
 mod sort;
 mod statistics;
 mod turn;
@@ -18,6 +20,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 pub use self::choose::{Effort, Packing};
+pub use self::erase::Search;
 pub use self::inspect::RescuedRows;
 pub use self::revision::Revision;
 pub use self::rewrite::{Rewrite, Rewritten};
@@ -90,7 +93,7 @@ impl Table {
         }
     }
 
-    fn propose_upkeep(&self, operation: &'static str) -> Result<Proposal> {
+    pub fn propose_upkeep(&self, operation: &'static str) -> Result<Proposal> {
         Ok(Proposal { upkeep: Some(operation), ..self.propose(self.existing()?.clone(), "") })
     }
 }

@@ -15,7 +15,7 @@ pub struct Needed {
 }
 
 /// Some disks take `c=US` and `c=us` for one folder, and list it under either name.
-fn by_path(relative: &str) -> u128 {
+pub fn by_path(relative: &str) -> u128 {
     xxh3_128_with_seed(relative.trim_start_matches("./").replace("/./", "/").to_lowercase().as_bytes(), 0)
 }
 

@@ -72,7 +72,7 @@ impl Table {
     }
 
     /// False if the table can no longer be followed.
-    async fn commit_copies(
+    pub(super) async fn commit_copies(
         &mut self,
         done: &[Copied],
         followed: &mut Followed,

@@ -140,7 +140,10 @@ impl Revision {
                 (1..steps.len()).filter_map(|it| Column::at(columns, &steps[..it])).any(|it| it.kind == Type::String);
             match Column::at_mut(columns, &steps) {
                 Some(column) => as_text(column),
-                None => ensure!(is_in_text, unknown(columns, "--hash", path)),
+                None => ensure!(
+                    is_in_text || (is_documents && near(columns, path).is_none()),
+                    unknown(columns, "--hash", path)
+                ),
             }
         }
         Ok(paths)
@@ -244,7 +247,7 @@ impl Revision {
             to = to.with_keying(keying)?;
         }
         if let Some(key) = self.hash.key.as_ref().filter(|_| !hashed.is_empty()) {
-            let fields = [&from.hashed.fields[..], &hashed].concat();
+            let fields = [&to.hashed.fields[..], &hashed].concat();
             to = to.with_hashed(Hashed { fields, fingerprint: key.fingerprint() })?;
         }
         let spelled = |table: &Definition| {

@@ -15,14 +15,14 @@ const LONGEST_TURN: Duration = Duration::from_secs(3);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(100);
 
 impl Proposal {
-    pub(super) fn end_turn(&mut self) {
+    pub fn end_turn(&mut self) {
         self.stamp([(TableField::Turn, 0)]);
     }
 }
 
 impl Table {
     /// False if the table has been made anew.
-    pub(super) async fn ask_for_turn(&mut self, operation: &'static str) -> Result<bool> {
+    pub async fn ask_for_turn(&mut self, operation: &'static str) -> Result<bool> {
         let (mut request, now) = (self.propose_upkeep(operation)?, self.world().now().millis());
         request.stamp([(TableField::Turn, now)]);
         self.turn_given = now;

@@ -4,6 +4,7 @@
 //! live. One that is uploaded and not yet committed is safe because it is young, however short the
 //! retention is.
 
+use std::mem::take;
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -20,7 +21,7 @@ use crate::model::{AppId, DatabaseField, SourceId, Timestamp};
 
 const DEFAULT_LOG_RETENTION: Duration = Duration::from_secs(30 * 86_400);
 /// A file is written at most this long before its commit, outages aside.
-const BEFORE_COMMIT: Duration = Duration::from_secs(6 * 3600);
+pub(super) const BEFORE_COMMIT: Duration = Duration::from_secs(6 * 3600);
 /// The change data feed's files. No checkpoint names them, and they expire by age alone.
 const CHANGE_DATA: &str = "_change_data/";
 const SHORTEST_ENTRY: u64 = r#"{"commitInfo":{}}"#.len() as u64;
@@ -46,16 +47,20 @@ pub struct Expired {
 }
 
 #[derive(Default)]
-struct Listed {
-    data: Vec<StoredObject>,
-    log: Vec<StoredObject>,
-    notes: Vec<StoredObject>,
+pub(super) struct Listed {
+    pub data: Vec<StoredObject>,
+    pub log: Vec<StoredObject>,
+    pub notes: Vec<StoredObject>,
     /// The folders of other tables, with a final slash.
     nested: HashSet<String>,
 }
 
 impl Listed {
-    fn add(
+    pub fn is_nested(&self, path: &str) -> bool {
+        path.match_indices('/').any(|(slash, _)| self.nested.contains(&path[..=slash]))
+    }
+
+    pub fn add(
         &mut self,
         object: StoredObject,
         cutoff: Timestamp,
@@ -84,16 +89,16 @@ impl Listed {
     }
 }
 
-fn log_version(object: &StoredObject) -> Option<Version> {
+pub(super) fn log_version(object: &StoredObject) -> Option<Version> {
     let digits = object.path.strip_prefix("_delta_log/")?.split('.').next().filter(|digits| digits.len() == 20)?;
     digits.parse().ok().map(Version)
 }
 
-fn name(object: &StoredObject) -> &str {
+pub(super) fn name(object: &StoredObject) -> &str {
     object.path.rsplit('/').next().unwrap_or_default()
 }
 
-fn is_entry(object: &StoredObject) -> bool {
+pub(super) fn is_entry(object: &StoredObject) -> bool {
     object.path.len() == "_delta_log/.json".len() + 20 && object.path.ends_with(".json")
 }
 
@@ -156,11 +161,13 @@ impl Table {
                 needed.add(&actions.unwrap_or_default())?;
             }
         }
-        let Listed { mut data, log, notes, nested } = listed;
-        let is_nested = |path: &str| path.match_indices('/').any(|(slash, _)| nested.contains(&path[..=slash]));
+        let (mut data, log, notes) = (take(&mut listed.data), take(&mut listed.log), take(&mut listed.notes));
         data.retain(|object| {
             let is_replaced = object.modified < settled || needed.has_released(&object.path);
-            is_replaced && !needed.keeps(&object.path) && !is_nested(&object.path) && store.contains(&object.path)
+            is_replaced
+                && !needed.keeps(&object.path)
+                && !listed.is_nested(&object.path)
+                && store.contains(&object.path)
         });
         data.sort_by(|a, b| a.path.cmp(&b.path));
 
@@ -210,7 +217,7 @@ impl Table {
     }
 
     /// The files that are live, or were at any time since the cutoff.
-    async fn needed(&self, cutoff: Timestamp) -> Result<Needed> {
+    pub(super) async fn needed(&self, cutoff: Timestamp) -> Result<Needed> {
         let (mut replay, mut needed) = (self.log.replay(self.version(), Wanted::Everything), Needed::new(cutoff));
         while let Some(actions) = replay.next().await? {
             needed.add(&actions)?;
@@ -235,6 +242,14 @@ impl Table {
         let last = markers::first_noted(self).await?.map_or(last, |noted| noted.min(last));
         let older = log.iter().filter(|object| log_version(object).is_some_and(|version| version <= last));
         Ok(crate::delta::log::newest_checkpoint(older.cloned().collect()).unwrap_or(Version(0)))
+    }
+
+    /// When a daily vacuum will have deleted what is replaced now: its files, and its entries in the log.
+    pub fn expiry(&self) -> Result<[Timestamp; 2]> {
+        let (definition, day) = (self.existing()?, Duration::from_secs(86_400));
+        let files = definition.file_retention()?;
+        let log = definition.metadata.interval("delta.logRetentionDuration")?.unwrap_or(DEFAULT_LOG_RETENTION);
+        Ok([files, log.max(files).saturating_add(day)].map(|kept| self.world().now().after(kept).after(day)))
     }
 
     pub async fn delete(&self, expired: &Expired) -> Result<()> {

@@ -50,11 +50,12 @@ fn default_of(field: &Field, column: &Column) -> Result<(ArrayRef, Option<String
 
 impl Migration {
     /// From a table's columns and keying to those of the relation, whose `key` is given. A new field that has no default
-    /// gets its column with its first rows, and one that `is_left_out` gets none.
+    /// gets its column with its first rows, and one that `is_left_out` gets none. One that `is_hashed` is only renamed or dropped.
     pub fn new(
         (stored, partitions, keying): (&[Column], &[Partition], &Keying),
         (relation, key): (&Relation, &[String]),
         is_left_out: impl Fn(&str) -> bool,
+        is_hashed: impl Fn(&str) -> bool,
     ) -> Result<Self> {
         let is_same_table = keying.relation == Some(relation.id);
         let successor = |name: &str, number: i16| {
@@ -104,7 +105,7 @@ impl Migration {
             this.renamed.push((column.name.clone(), None));
         }
         let is_new = |field: &&Field| is_same_table && keying.numbers.values().all(|number| *number != field.number);
-        for field in relation.fields.iter().filter(|field| !is_left_out(&field.name)) {
+        for field in relation.fields.iter().filter(|field| !is_left_out(&field.name) && !is_hashed(&field.name)) {
             let has_default = is_new(&field) && field.default.is_some();
             if has_default || (key.contains(&field.name) && Column::find(&this.columns, &field.name).is_none()) {
                 this.fill(field, has_default)?;

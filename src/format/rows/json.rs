@@ -114,7 +114,7 @@ impl Reader<'_> {
     pub fn record(&mut self, fields: &mut Fields, row: usize) -> Result<(), Stop> {
         if self.cursor.peek() != b'{' {
             let text = excerpt(self.cursor.rest());
-            return Err(self.fail(format!("{text} is not a JSON object; a record must be one")));
+            return Err(self.fail(format!("the text `{text}` is not a JSON object; a record must be one")));
         }
         self.object(fields, row)?;
         Ok(self.cursor.end()?)

@@ -35,6 +35,22 @@ fn contains(whole: &Variable, part: &Variable) -> Option<bool> {
     }
 }
 
+/// Whether some value within the bounds may compare so with another.
+pub fn may_hold([least, greatest]: &[Variable; 2], operator: &str, value: &Variable) -> bool {
+    if let (Some(least), Some(greatest), Some(text)) = (least.as_string(), greatest.as_string(), value.as_string()) {
+        return operator != "==" || (least <= text && (text <= greatest || text.starts_with(greatest.as_str())));
+    }
+    let Some((low, high)) = order(least, value).zip(order(greatest, value)) else { return true };
+    match operator {
+        "==" => low.is_le() && high.is_ge(),
+        "<" => low.is_lt(),
+        "<=" => low.is_le(),
+        ">" => high.is_gt(),
+        ">=" => high.is_ge(),
+        _ => true,
+    }
+}
+
 /// Each operator is a function under its own symbol, which no expression can spell as a name.
 pub fn register(runtime: &mut Runtime) {
     let mut define = |name: &str, first: ArgumentType, test: fn(&Variable, &Variable) -> Option<bool>| {

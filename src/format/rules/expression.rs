@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use jmespath::ast::Ast;
-use jmespath::{ErrorReason, JmespathError, Rcvar};
+use jmespath::{ErrorReason, JmespathError, Rcvar, Variable};
 
 use super::comparison;
 use super::functions::RUNTIME;
@@ -82,6 +82,25 @@ fn compared(ast: &Ast) -> Vec<[Vec<String>; 2]> {
     }
 }
 
+type Bounds<'a> = dyn Fn(&[String]) -> Option<[Variable; 2]> + 'a;
+
+fn may_hold(ast: &Ast, bounds: &Bounds) -> bool {
+    match ast {
+        Ast::And { lhs, rhs, .. } => may_hold(lhs, bounds) && may_hold(rhs, bounds),
+        Ast::Or { lhs, rhs, .. } => may_hold(lhs, bounds) || may_hold(rhs, bounds),
+        Ast::Function { name, args, .. } => {
+            let (field, value, operator) = match &args[..] {
+                [field, Ast::Literal { value, .. }] => (field, value, name.clone()),
+                [Ast::Literal { value, .. }, field] if name.contains('<') => (field, value, name.replace('<', ">")),
+                [Ast::Literal { value, .. }, field] => (field, value, name.replace('>', "<")),
+                _ => return true,
+            };
+            path(field).and_then(|path| bounds(&path)).is_none_or(|it| comparison::may_hold(&it, &operator, value))
+        }
+        _ => true,
+    }
+}
+
 /// Whether an index or a slice, which are the numbers outside quotes, could overflow JMESPath's 32 bits.
 fn has_large_index(text: &str) -> bool {
     let (mut bare, mut quote, mut characters) = (String::new(), None, text.chars());
@@ -129,6 +148,16 @@ impl Expression {
     /// Those of the fields that its result may depend on.
     pub fn reads(&self, fields: &DropList) -> DropList {
         fields.overlapping(&self.fields)
+    }
+
+    pub fn is_true_of(&self, json: &[u8]) -> Result<bool, String> {
+        let root: Variable = serde_json::from_slice(json).map_err(|error| error.to_string())?;
+        self.compiled.search(Rcvar::new(root)).map(|found| found.is_truthy()).map_err(|error| reason(&error))
+    }
+
+    /// False only if no record can pass whose values are within these least and greatest ones, by their paths.
+    pub fn may_hold_within(&self, bounds: &Bounds) -> bool {
+        may_hold(self.compiled.as_ast(), bounds)
     }
 
     pub fn search(&self, root: &Rcvar) -> Result<Rcvar, String> {

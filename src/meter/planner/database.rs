@@ -64,6 +64,7 @@ impl Workload {
         way.charge("S3 requests", merges * PUTS_A_MERGE * SECONDS * prices.s3_million_writes / 1e6);
         let stored = self.rate * self.bytes * SECONDS / COMPRESSION / GIB;
         way.charge("S3 storage", stored * (0.5 + 7.0 / 30.0) * prices.s3_gb_month);
+        way.alluvium_usd = 0.0;
         way
     }
 }

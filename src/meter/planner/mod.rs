@@ -52,6 +52,8 @@ pub struct Workload {
 pub struct Way {
     pub name: &'static str,
     pub usd: f64,
+    /// What of that is not the producers': their sends, and the stream that holds their messages.
+    pub alluvium_usd: f64,
     /// Dollars a month.
     pub lines: Vec<Line>,
     /// Alluvium's own, a month, by service and kind.
@@ -73,6 +75,7 @@ impl Way {
         Self {
             name,
             usd: 0.0,
+            alluvium_usd: 0.0,
             lines: Vec::new(),
             requests: BTreeMap::new(),
             settings: BTreeMap::new(),
@@ -83,6 +86,8 @@ impl Way {
 
     fn charge(&mut self, item: &'static str, usd: f64) {
         self.usd += usd;
+        let is_producers = ["SQS sends", "Kinesis", "Kafka"].iter().any(|start| item.starts_with(start));
+        self.alluvium_usd += if is_producers { 0.0 } else { usd };
         self.lines.push(Line { item, usd });
     }
 

@@ -1,7 +1,7 @@
 //! A seeded simulation of several writers on one table, with the real pipeline and table code.
 //!
 //! The clock is paused and all chance comes from the seed, so a failure can be replayed:
-//! `SIMULATION_FIRST_SEED=17 SIMULATION_SEEDS=1 cargo test simulation`.
+//! `SIMULATION_FIRST_SEED=17 SIMULATION_SEEDS=1 cargo test simulation`. `SIMULATION_LOG=1` shows the writers' logs.
 
 mod appends;
 mod downstream;
@@ -111,6 +111,9 @@ fn run_without(
     seed: u64,
     scenario: impl AsyncFn(&Cloud),
 ) -> std::thread::Result<Vec<String>> {
+    if std::env::var_os("SIMULATION_LOG").is_some() {
+        let _ = tracing_subscriber::fmt().with_test_writer().try_init();
+    }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     let simulate = async {
         let cloud = Cloud {

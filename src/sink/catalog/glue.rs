@@ -42,7 +42,10 @@ fn hive_type(kind: &Type) -> String {
         Type::Array(_) => format!("array<{}>", inner(0)),
         Type::Map(_) => format!("map<{},{}>", inner(0), inner(1)),
         Type::Struct(members) => {
-            let members = Vec::from_iter(members.iter().map(|it| format!("{}:{}", it.name, hive_type(&it.kind))));
+            // Engines take the true names from the table's log.
+            let member =
+                |it: &Column| format!("{}:{}", it.name.replace([':', '<', '>', ','], "_"), hive_type(&it.kind));
+            let members = Vec::from_iter(members.iter().map(member));
             format!("struct<{}>", members.join(","))
         }
         plain => plain.to_string(),

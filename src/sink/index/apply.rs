@@ -98,6 +98,18 @@ impl KeyIndex {
         Ok(rows)
     }
 
+    /// Has a commit that takes these keys' rows out keep their last changes from landing again.
+    pub async fn bar(&self, table: &Table, proposal: &mut Proposal, keys: &[KeyHash]) -> Result<()> {
+        let marker = |(hash, state): (&KeyHash, KeyState)| {
+            let rank = state.rank?;
+            let rank = Rank { position: rank.position.map(|it| it.saturating_add(1)), is_snapshot: false, ..rank };
+            Some(Marker { hash: *hash, kind: Kind::Deleted, rank, former: None })
+        };
+        proposal.is_exclusive = true;
+        let markers = keys.iter().zip(self.key_states(keys).await?).filter_map(marker).collect();
+        self.note_markers(table, proposal, markers).await
+    }
+
     /// A truncate has no key. If it comes before the table has one, every row is older than it.
     pub async fn truncate_unkeyed(table: &Table, proposal: &mut Proposal, floor: Rank) -> Result<()> {
         proposal.is_exclusive = true;

@@ -75,6 +75,8 @@ pub struct KeyIndex {
     /// A key hashes by its types, which a rewrite or another engine may widen.
     types: Vec<(Type, Vec<Type>)>,
     version: Option<Version>,
+    /// The last restore, which has put the markers back too.
+    restore: Option<(u64, u64)>,
     /// A sync was cut short, so nothing below can be trusted.
     is_torn: bool,
     has_marks: bool,
@@ -98,6 +100,7 @@ impl KeyIndex {
             key: Vec::new(),
             types: Vec::new(),
             version: None,
+            restore: None,
             is_torn: false,
             has_marks: false,
             files: HashMap::default(),
@@ -123,9 +126,11 @@ impl KeyIndex {
             .map(|column| (column.kind.clone(), column.notes.former_types.clone()))
             .collect();
         let is_outdated = self.table != id || self.key != key || self.types != types || self.version > table.version();
-        if is_outdated || self.is_torn || self.index.slots_used() > SLOTS / 2 {
+        let restore = table.log.restores().next_back();
+        if is_outdated || self.restore != restore || self.is_torn || self.index.slots_used() > SLOTS / 2 {
             let fresh = Self::new(table.store(), self.settings, self.budgets.clone());
-            *self = Self { store: self.store.clone(), table: id.to_owned(), key: key.to_vec(), types, ..fresh };
+            *self =
+                Self { store: self.store.clone(), table: id.to_owned(), key: key.to_vec(), types, restore, ..fresh };
         }
         if self.version != table.version() {
             self.is_torn = true;

@@ -6,7 +6,7 @@ mod cursor;
 mod entries;
 mod outbox;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -43,8 +43,12 @@ pub struct Settings {
     pub drains: bool,
     /// A few rows are read for `--dry-run`, and the database is left as it was found.
     pub is_sampling: bool,
+    /// Every row is read once for `verify`, and the database is left as it was found.
+    pub whole_read: Option<Arc<WholeRead>>,
     /// Some table has `--where`, `--transform` or `--hash`.
     pub has_rules: bool,
+    /// Some table stores only the hashes of its documents' ids.
+    pub hides_ids: bool,
     /// The path has placeholders.
     pub has_many_tables: bool,
     pub flush_interval: Duration,
@@ -68,7 +72,9 @@ impl Settings {
             resync_id: 0,
             drains: false,
             is_sampling: false,
+            whole_read: None,
             has_rules: false,
+            hides_ids: false,
             has_many_tables: true,
             flush_interval: Duration::from_secs(60),
             range_bytes: Self::RANGE_BYTES,
@@ -103,6 +109,27 @@ impl Settings {
         );
         tracing::warn!("{what}; every table is copied again");
         Ok(())
+    }
+}
+
+pub struct WholeRead {
+    /// That of the mirror which the rows are compared with.
+    pub mirror: Cursor,
+    /// The rows hold every change before the first position, and none from the second on.
+    span: Mutex<[i64; 2]>,
+}
+
+impl WholeRead {
+    pub fn new(mirror: Cursor) -> Self {
+        Self { mirror, span: Mutex::default() }
+    }
+
+    pub fn span(&self) -> [i64; 2] {
+        *self.span.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn set_span(&self, span: [i64; 2]) {
+        *self.span.lock().unwrap_or_else(PoisonError::into_inner) = span;
     }
 }
 
@@ -141,6 +168,11 @@ pub trait Database: Send + Sync {
     }
 
     async fn check(&self, cursor: &Cursor) -> Result<String>;
+
+    /// False if no worker is reading on from this cursor, as far as the database can tell.
+    async fn may_be_followed(&self, _: &Cursor) -> Result<bool> {
+        Ok(true)
+    }
 
     /// Goes on from the outbox's cursor, and returns once it has drained. It is called again after an [`Outage`].
     async fn read(&self, outbox: &mut Outbox) -> Result<()>;

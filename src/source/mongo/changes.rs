@@ -13,6 +13,7 @@ use tokio::task::JoinSet;
 
 use super::failure::{TOO_LARGE, code};
 use super::server::{Facts, Server, cluster_time, position};
+use crate::model::Timestamp;
 use crate::source::database::{Outage, Place};
 
 const EVENTS_A_REPLY: u32 = 2000;
@@ -25,6 +26,8 @@ pub struct Event<'a> {
     pub token: &'a str,
     pub kind: &'a str,
     pub position: i64,
+    /// Finer than the position's second.
+    pub time: Option<Timestamp>,
     pub db: &'a str,
     pub collection: &'a str,
     pub to: Option<(&'a str, &'a str)>,
@@ -44,6 +47,9 @@ impl<'a> Event<'a> {
                 ("_id", RawBsonRef::Document(id)) => read.token = id.get_str("_data")?,
                 ("operationType", RawBsonRef::String(kind)) => read.kind = kind,
                 ("clusterTime", RawBsonRef::Timestamp(time)) => read.position = position(time),
+                ("wallTime", RawBsonRef::DateTime(time)) => {
+                    read.time = Some(Timestamp(time.timestamp_millis().saturating_mul(1000)))
+                }
                 ("ns", RawBsonRef::Document(space)) => (read.db, read.collection) = names(space),
                 ("to", RawBsonRef::Document(space)) => read.to = Some(names(space)),
                 ("collectionUUID", uuid) => read.uuid = Some(uuid),
@@ -64,6 +70,20 @@ fn token_bytes(token: &str) -> Result<Bytes> {
     bytes.collect::<Option<Vec<_>>>().map(Bytes::from).context("a resume token is not hexadecimal")
 }
 
+/// A token without the document's key that ends it. What stays is its time, its version, its kind, its place in a
+/// transaction, a flag and its collection's UUID.
+fn without_key(token: &Bytes) -> Option<Bytes> {
+    // A number's first byte tells its length.
+    let past_number = |at: usize| match *token.get(at)? {
+        0x29 => Some(at + 1),
+        kind @ 0x2B..=0x32 => Some(at + 1 + usize::from(kind - 0x2A)),
+        _ => None,
+    };
+    let flag = past_number(past_number(past_number(9)?)?).filter(|_| token[0] == TIME_MARK)?;
+    let end = flag + if token.get(flag + 1..)?.starts_with(&[0x5A, 0x10, 0x04]) { 20 } else { 1 };
+    (end <= token.len()).then(|| token.slice(..end))
+}
+
 fn token_document(token: &[u8]) -> Document {
     doc! {"_data": token.iter().map(|byte| format!("{byte:02x}")).collect::<String>()}
 }
@@ -80,6 +100,8 @@ pub struct Changes {
     /// Of the last event that was given, or of the last reply's end.
     pub place: Place,
 
+    /// The last event's token without its key, and how many events in a row have had that.
+    run: (Bytes, u32),
     /// The token of the event that has closed the cursor.
     invalidated: Option<Document>,
     /// Set while events come with only their keys: the place  after which one was too large for a reply. The server's
@@ -97,8 +119,9 @@ impl Changes {
         wait: Duration,
     ) -> Result<Self> {
         let (server, facts, replies) = (server.clone(), facts.clone(), mpsc::channel(1).1);
-        let (task, invalidated, undescribed) = Default::default();
-        let mut changes = Self { server, facts, filter, wait, replies, task, place: after, invalidated, undescribed };
+        let (task, run, invalidated, undescribed) = Default::default();
+        let mut changes =
+            Self { server, facts, filter, wait, replies, task, place: after, run, invalidated, undescribed };
         changes.resume().await.map(|()| changes)
     }
 
@@ -129,7 +152,7 @@ impl Changes {
         let mut cursor =
             cursor.batch_size(EVENTS_A_REPLY).max_time(self.wait).batch().await.map_err(|it| server.explain(it))?;
         let (sender, replies) = mpsc::channel(1);
-        (self.replies, self.task) = (replies, JoinSet::new());
+        (self.replies, self.task, self.run) = (replies, JoinSet::new(), Default::default());
         self.task.spawn(async move {
             while let Ok(room) = sender.reserve().await
                 && let Some(reply) = cursor.next().await
@@ -169,7 +192,13 @@ impl Changes {
         }
         let is_counted = self.facts.is_documentdb && event.position == self.place.position;
         let changes = if is_counted { self.place.changes + 1 } else { 1 };
-        let place = Place { position: event.position, changes, token: token_bytes(event.token)? };
+        let mut token = token_bytes(event.token)?;
+        // A position must hold no id. Only events of different shards differ in nothing else, and those are counted.
+        if let Some(start) = without_key(&token).filter(|_| !self.facts.is_documentdb) {
+            self.run = (start.clone(), if self.run.0 == start { self.run.1 + 1 } else { 0 });
+            token = [&start[..], &self.run.1.to_be_bytes()].concat().into();
+        }
+        let place = Place { position: event.position, changes, token };
         Ok((place > self.place).then(|| self.place = place).map(|()| event))
     }
 
@@ -190,6 +219,7 @@ impl Changes {
         {
             let time =
                 bson::Timestamp { time: u32::from_be_bytes([a, b, c, d]), increment: u32::from_be_bytes([e, f, g, h]) };
+            let token = without_key(&token).unwrap_or(token);
             self.place = self.place.clone().max(Place { position: position(time), changes: 0, token });
         }
         Ok(self.place.position > end || (self.place.position == end && has_no_more))

@@ -18,7 +18,7 @@ use super::{Collection, Mongo, Progress, Session, State};
 use crate::format::id_of_document;
 use crate::model::{Batch, Entry, KeyValues, Operation, Relation};
 use crate::runtime::World;
-use crate::source::database::{Entries, Mark, Outage, Outbox, Piece, Range, Rereader, Rows};
+use crate::source::database::{Entries, Mark, Outage, Outbox, Piece, Range, Rereader, Rows, Settings, WholeRead};
 
 const REPLY_BYTES: u64 = 2 << 20;
 const SAMPLED_DOCUMENTS: i32 = 100;
@@ -35,14 +35,33 @@ pub struct Plan {
     document_bytes: u64,
     /// Each is a BSON document with an `_id`, in base64.
     bounds: Vec<String>,
+    /// The ids may not be stored, so a copy that is cut off starts over.
+    #[serde(skip)]
+    is_secret: bool,
 }
 
 impl Plan {
-    async fn new(server: &Server, collection: &Collection, range_bytes: usize) -> Result<Self> {
+    pub fn is_unstored(plan: &Option<Self>) -> bool {
+        plan.as_ref().is_none_or(|plan| plan.is_secret)
+    }
+
+    async fn new(server: &Server, collection: &Collection, settings: &Settings) -> Result<Self> {
+        let (range_bytes, is_secret) = (settings.range_bytes, settings.hides_ids);
         let (bytes, document_bytes, ids) = server.split(&collection.db, &collection.name, range_bytes).await?;
         let mut ids = ids.iter().map(RawDocumentBuf::try_from).collect::<Result<Vec<_>, _>>()?;
         ids.dedup_by_key(|id| id_of_document(id));
-        Ok(Self { bytes, document_bytes, bounds: ids.iter().map(|id| STANDARD.encode(id.as_bytes())).collect() })
+        Ok(Self {
+            bytes,
+            document_bytes,
+            is_secret,
+            bounds: ids.iter().map(|id| STANDARD.encode(id.as_bytes())).collect(),
+        })
+    }
+
+    fn range(&self, relation: Arc<Relation>, (table, range): (u32, u32), since: i64, is_first: bool) -> Range {
+        let count = self.bounds.len() as u32 + 1;
+        let mark = Mark { table, part: if range + 1 == count { Mark::ALL } else { 0 }, range: range + 1 };
+        Range { relation, since, is_first, mark, bytes: self.bytes / u64::from(count) }
     }
 
     /// The index's own bounds take ids of every type, where `$gt` takes only those of one.
@@ -129,6 +148,26 @@ pub(super) async fn first(server: &Server, found: &Listed, limit: i32) -> Result
 }
 
 impl Mongo {
+    pub(super) async fn read_whole(&self, whole: &WholeRead, outbox: &mut Outbox) -> Result<()> {
+        let (server, facts, chosen) = (&self.server, self.server.facts().await?, self.choose(&State::default()).await?);
+        let (now, mut ranges, mut queries) = (server.now().await?, Vec::new(), Vec::new());
+        for (table, Listed { db, name, is_capped, .. }) in (1..).zip(chosen.wanted) {
+            let collection = Collection { db, name, ..Collection::default() };
+            let plan = Plan::new(server, &collection, &self.settings).await?;
+            let relation = Arc::new(collection.relation(&facts));
+            for range in 0..=plan.bounds.len() as u32 {
+                queries.push((plan.query(&collection.name, range as usize)?, facts.reads_snapshots(is_capped)));
+                ranges.push(plan.range(relation.clone(), (table, range), now + 1, !facts.is_sharded));
+            }
+        }
+        let read =
+            |index: usize| read(server, &ranges[index].relation, queries[index].0.clone(), now, queries[index].1);
+        outbox.barrier().await;
+        outbox.copy(&ranges, Duration::MAX, read).await?;
+        whole.set_span([now + 1, server.now().await?]);
+        Ok(())
+    }
+
     /// A few documents of each collection.
     pub(super) async fn sample(&self, outbox: &mut Outbox) -> Result<()> {
         self.server.facts().await?;
@@ -163,7 +202,8 @@ impl Session<'_> {
         self.outbox.barrier().await;
         let (server, settings) = (&self.source.server, &self.source.settings);
         for collection in self.state.tables.iter_mut().filter(|it| it.is_being_copied() && it.plan.is_none()) {
-            collection.plan = Some(Plan::new(server, collection, settings.range_bytes).await?);
+            collection.copy_again();
+            collection.plan = Some(Plan::new(server, collection, settings).await?);
         }
         let now = server.now().await?.max(self.outbox.cursor.place.position);
         self.state.tables.iter_mut().filter(|it| it.copy == Progress::Due).for_each(|it| it.since = now + 1);
@@ -174,13 +214,8 @@ impl Session<'_> {
                 (if let Progress::Begun(first) = collection.copy { first } else { 0 }, plan.bounds.len() as u32 + 1);
             for range in first..count {
                 parts.push((collection, plan, range as usize));
-                ranges.push(Range {
-                    relation: relation.clone(),
-                    since: collection.since,
-                    is_first: collection.copy == Progress::Due && !self.facts.is_sharded,
-                    mark: Mark { table, part: if range + 1 == count { Mark::ALL } else { 0 }, range: range + 1 },
-                    bytes: plan.bytes / u64::from(count),
-                });
+                let is_first = collection.copy == Progress::Due && !self.facts.is_sharded;
+                ranges.push(plan.range(relation.clone(), (table, range), collection.since, is_first));
             }
         }
         self.save().await?;

@@ -50,7 +50,7 @@ struct Collection {
     /// Its copy holds the changes before this, and some of those before `until`.
     since: i64,
     until: i64,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "copy::Plan::is_unstored")]
     plan: Option<copy::Plan>,
 }
 
@@ -146,6 +146,9 @@ impl Database for Mongo {
     async fn read(&self, outbox: &mut Outbox) -> Result<()> {
         if self.settings.is_sampling {
             return self.sample(outbox).await;
+        }
+        if let Some(read) = &self.settings.whole_read {
+            return self.read_whole(read, outbox).await;
         }
         let mut session = Session::start(self, outbox).await?;
         match session.run().await {

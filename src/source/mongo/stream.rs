@@ -159,7 +159,7 @@ impl Session<'_> {
             relation: self.relations[index].clone(),
             operation,
             position: event.position,
-            time: time_of(event.position),
+            time: event.time.unwrap_or(time_of(event.position)),
         };
         entries.push(entry, Some(place.clone()), |out| parts.iter().flatten().for_each(|it| out.extend(it.as_bytes())));
         self.outbox.cursor.place = place.clone();

@@ -3,18 +3,18 @@
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 
-use super::Session;
 use super::catalog::Table;
 use super::failure::Changed;
-use super::mirrored::Progress;
-use super::server::{Choice, Server, Snapshot};
+use super::mirrored::{Mirrored, Progress};
+use super::server::{Choice, Connection, Server, Snapshot};
+use super::{Postgres, Session, State};
 use crate::format::postgres::{Datum, Images};
 use crate::model::{Batch, Entry, KeyValues, Operation, Relation};
 use crate::runtime::World;
-use crate::source::database::{Entries, Mark, Outage, Outbox, Range, Rereader};
+use crate::source::database::{Entries, Mark, Outage, Outbox, Range, Rereader, WholeRead, load_catalog};
 
 const BLOCK_BYTES: usize = 8192;
 const SAMPLED_ROWS: usize = 100;
@@ -49,9 +49,7 @@ impl Session<'_> {
         let (before, snapshot) = (due(self), self.connection.snapshot(true).await?);
         // What the catalog shows both before and after the snapshot is what that holds.
         self.look().await?;
-        let now = due(self);
-        let mut tables = Vec::from_iter(now.iter().map(|it| &it.table));
-        if now != before {
+        if due(self) != before {
             return Ok(());
         }
         self.outbox.barrier().await;
@@ -61,40 +59,9 @@ impl Session<'_> {
             (self.outbox.cursor.place.position, self.outbox.cursor.time) = (point, self.source.settings.world.now());
         }
 
-        let leaves = Vec::from_iter(tables.iter().flat_map(|table| &table.leaves).map(|leaf| leaf.id));
-        let (mut sizes, mut ranges, mut choices) =
-            (snapshot.blocks(&leaves).await?.into_iter(), Vec::new(), Vec::new());
-        let step = (self.source.settings.range_bytes / BLOCK_BYTES).max(1) as u32;
-        for (mirrored, table) in self.state.tables.iter().filter(|it| it.copy != Progress::Done).zip(tables.drain(..)) {
-            let (first_leaf, first_block) =
-                if let Progress::Begun(leaf, block) = mirrored.copy { (leaf, block) } else { (0, 0) };
-            let range = |part, range, blocks: u32| Range {
-                relation: self.relations[&table.id].clone(),
-                since: mirrored.since,
-                is_first: mirrored.copy == Progress::Due && !table.key.is_empty(),
-                mark: Mark { table: table.id, part, range },
-                bytes: u64::from(blocks) * BLOCK_BYTES as u64,
-            };
-            for (leaf, size) in table.leaves.iter().zip(&mut sizes).filter(|(leaf, _)| leaf.id >= first_leaf) {
-                let mut next =
-                    Some(if leaf.id == first_leaf { first_block } else { 0 }).filter(|block| *block != Mark::ALL);
-                while let Some(start) = next {
-                    next = start.checked_add(step).filter(|end| *end < size);
-                    ranges.push(range(leaf.id, next.unwrap_or(Mark::ALL), next.unwrap_or(size).saturating_sub(start)));
-                    choices.push(Some((table, leaf, start, next)));
-                }
-            }
-            ranges.push(range(Mark::ALL, 0, 0));
-            choices.push(None);
-        }
         self.save().await?;
-        let read = |index: usize| match choices[index] {
-            Some((table, leaf, start, end)) => {
-                snapshot.read(table, Choice::Blocks(leaf.clone(), start, end)).map_ok(move |rows| (point, rows)).boxed()
-            }
-            None => stream::empty().boxed(),
-        };
-        let outcome = self.outbox.copy(&ranges, Duration::MAX, read).await;
+        let tables = Vec::from_iter(due(self).into_iter().map(|it| (self.relations[&it.table.id].clone(), it)));
+        let outcome = copy(&*snapshot, &tables, self.outbox).await;
         drop(snapshot);
         match outcome {
             Err(error) if !error.is::<Changed>() => return Err(error),
@@ -105,6 +72,69 @@ impl Session<'_> {
         self.look().await?;
         self.outbox.barrier().await;
         Ok(())
+    }
+}
+
+async fn copy(snapshot: &dyn Snapshot, tables: &[(Arc<Relation>, Mirrored)], outbox: &mut Outbox) -> Result<()> {
+    let leaves = Vec::from_iter(tables.iter().flat_map(|(_, it)| &it.table.leaves).map(|leaf| leaf.id));
+    let (mut sizes, mut ranges, mut choices) = (snapshot.blocks(&leaves).await?.into_iter(), Vec::new(), Vec::new());
+    let (step, point) = ((outbox.settings.range_bytes / BLOCK_BYTES).max(1) as u32, snapshot.point());
+    for (relation, mirrored @ Mirrored { table, .. }) in tables {
+        let (first_leaf, first_block) =
+            if let Progress::Begun(leaf, block) = mirrored.copy { (leaf, block) } else { (0, 0) };
+        let range = |part, range, blocks: u32| Range {
+            relation: relation.clone(),
+            since: mirrored.since,
+            is_first: mirrored.copy == Progress::Due && !table.key.is_empty(),
+            mark: Mark { table: table.id, part, range },
+            bytes: u64::from(blocks) * BLOCK_BYTES as u64,
+        };
+        for (leaf, size) in table.leaves.iter().zip(&mut sizes).filter(|(leaf, _)| leaf.id >= first_leaf) {
+            let mut next =
+                Some(if leaf.id == first_leaf { first_block } else { 0 }).filter(|block| *block != Mark::ALL);
+            while let Some(start) = next {
+                next = start.checked_add(step).filter(|end| *end < size);
+                ranges.push(range(leaf.id, next.unwrap_or(Mark::ALL), next.unwrap_or(size).saturating_sub(start)));
+                choices.push(Some((table, leaf, start, next)));
+            }
+        }
+        ranges.push(range(Mark::ALL, 0, 0));
+        choices.push(None);
+    }
+    let read = |index: usize| match choices[index] {
+        Some((table, leaf, start, end)) => {
+            snapshot.read(table, Choice::Blocks(leaf.clone(), start, end)).map_ok(move |rows| (point, rows)).boxed()
+        }
+        None => stream::empty().boxed(),
+    };
+    outbox.copy(&ranges, Duration::MAX, read).await
+}
+
+impl Postgres {
+    pub(super) async fn read_whole(
+        &self,
+        connection: &dyn Connection,
+        read: &WholeRead,
+        outbox: &mut Outbox,
+    ) -> Result<()> {
+        let State { publication, .. } = load_catalog(&self.settings.store, &read.mirror).await?.unwrap_or_default();
+        let (snapshot, mut tables) = (connection.snapshot(true).await?, Vec::new());
+        for found in connection.catalog(&publication).await?.tables {
+            if (self.settings.folders)(&found.table.route(&self.db))?.is_none() {
+                continue;
+            } else if let Some(why) = found.missing_right {
+                bail!("cannot read {}: {why}", found.table.short_name());
+            }
+            let mut mirrored = Mirrored::new(found.table);
+            mirrored.since = snapshot.point();
+            tables.push((Arc::new(mirrored.table.relation(&self.db, (0, mirrored.since))), mirrored));
+        }
+        read.set_span([snapshot.point(); 2]);
+        outbox.barrier().await;
+        match copy(&*snapshot, &tables, outbox).await {
+            Err(error) if error.is::<Changed>() => Err(Outage::error(format!("{error:#}"))),
+            outcome => outcome,
+        }
     }
 }
 

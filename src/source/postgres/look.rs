@@ -133,7 +133,10 @@ impl Session<'_> {
         );
         for table in tables {
             let Some(mut mirrored) = known.remove(&(table.schema.clone(), table.name.clone())) else {
-                self.state.tables.push(Mirrored::new(table));
+                // A renamed table's columns keep their former names, by which options may hide them.
+                let mut renamed = known.values().find(|it| it.table.id == table.id).cloned();
+                renamed.iter_mut().for_each(|it| _ = it.follow(table.clone(), end, false, &[]));
+                self.state.tables.push(Mirrored::new(renamed.map_or(table, |it| it.table)));
                 continue;
             };
             let (mut came_empty, was_due) = (Vec::new(), mirrored.copy == Progress::Due);

@@ -100,7 +100,8 @@ impl Mirrored {
                         .extend(Some(known.name.clone()).filter(|name| !known.former_names.contains(name)));
                     field.former_names.retain(|name| *name != field.name);
                 }
-                None => field.default = field.default.take().filter(|_| is_same),
+                // With rules it is copied again, and a hashed column's default must not be stored.
+                None => field.default = field.default.take().filter(|_| is_same && !has_rules),
             }
         }
         let is_live = |number: i16| now.columns.iter().any(|column| column.field.number == number);

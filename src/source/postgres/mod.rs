@@ -30,7 +30,7 @@ pub use self::client::Hosts;
 pub use self::connect::Iam;
 use self::mirrored::{Mirrored, Progress};
 use self::server::{Connection, Server};
-use super::database::{Cursor, Database, Outbox, Settings};
+use super::database::{Cursor, Database, Outbox, Settings, load_catalog};
 use crate::model::Relation;
 
 /// The slot and the publication to use.
@@ -109,10 +109,18 @@ impl Database for Postgres {
         self.check_all(cursor).await
     }
 
+    async fn may_be_followed(&self, cursor: &Cursor) -> Result<bool> {
+        let Some(State { slot, .. }) = load_catalog(&self.settings.store, cursor).await? else { return Ok(true) };
+        Ok(self.server.connect().await?.slot(&slot).await?.is_some_and(|slot| slot.is_active))
+    }
+
     async fn read(&self, outbox: &mut Outbox) -> Result<()> {
         let connection = self.server.connect().await?;
         if self.settings.is_sampling {
             return self.sample(&*connection, outbox).await;
+        }
+        if let Some(read) = &self.settings.whole_read {
+            return self.read_whole(&*connection, read, outbox).await;
         }
         let mut session = Session::start(self, connection, outbox).await?;
         loop {

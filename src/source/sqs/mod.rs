@@ -211,7 +211,7 @@ impl Source for Sqs {
             outcome.map_err(Failure::into_error)?;
         }
         Ok(format!(
-            "{} has about {backlog} messages, and they may be deleted; receiving is not tested, since it would count as a delivery",
+            "{} has about {backlog} messages, and this role has the right to delete messages; receiving is not tested, since it would count as a delivery",
             self.name
         ))
     }

@@ -57,12 +57,17 @@ impl Log {
             _ => {}
         }
         if !self.has_checkpoint(due) {
-            let (checkpoint, size) = write::write(self, due).await?;
-            let hint = LastCheckpoint { version: due, size, parts: None, v2_checkpoint: None };
-            self.store.put(LAST_CHECKPOINT, serde_json::to_vec(&hint)?.into()).await?;
-            self.checkpoint = Some(checkpoint);
+            self.checkpoint_without(due, &|_| false).await?;
         }
+        Ok(())
+    }
 
+    /// It has no `remove` for the files whose paths are `gone`.
+    pub async fn checkpoint_without(&mut self, version: Version, gone: &(dyn Fn(&str) -> bool + Sync)) -> Result<()> {
+        let (checkpoint, size) = write::write(self, version, gone).await?;
+        let hint = LastCheckpoint { version, size, parts: None, v2_checkpoint: None };
+        self.store.put(LAST_CHECKPOINT, serde_json::to_vec(&hint)?.into()).await?;
+        self.checkpoint = Some(checkpoint);
         Ok(())
     }
 }

@@ -34,7 +34,7 @@ const DEFERRED_BYTES: usize = 8 << 20;
 const BATCH_ROWS: usize = 1024;
 
 /// The checkpoint, and how many actions it holds.
-pub async fn write(log: &Log, version: Version) -> Result<(Checkpoint, u64)> {
+pub async fn write(log: &Log, version: Version, gone: &(dyn Fn(&str) -> bool + Sync)) -> Result<(Checkpoint, u64)> {
     let store = &log.store;
     let path = format!("_delta_log/{:020}.checkpoint.parquet", version.0);
     let retention =
@@ -45,7 +45,7 @@ pub async fn write(log: &Log, version: Version) -> Result<(Checkpoint, u64)> {
     let mut rows = arrow_json::ReaderBuilder::new(schema()).build_decoder()?;
     let mut replay = log.replay(Some(version), Wanted::Everything);
     while let Some(mut actions) = replay.next().await? {
-        actions.retain_mut(|action| tombstones.keep(action));
+        actions.retain_mut(|action| action.remove.as_ref().is_none_or(|it| !gone(&it.path)) && tombstones.keep(action));
         count += actions.len() as u64;
         actions.extract_if(.., |action| action.add.is_some()).try_for_each(|add| adds.push(&add))?;
         rows.serialize(&actions)?;
