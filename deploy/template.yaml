@@ -36,8 +36,8 @@ Parameters:
     Default: 2
   Envelope:
     Type: String
-    Description: As --envelope.
-    AllowedValues: ["", sns, records, cloudwatch-logs]
+    Description: As --envelope, such as sns or sns,records.
+    AllowedPattern: "((sns|eventbridge|records|cloudwatch-logs|keyed|connect)(,(sns|eventbridge|records|cloudwatch-logs|keyed|connect))*)?"
     Default: ""
   Schema:
     Type: String
@@ -71,6 +71,21 @@ Parameters:
     Type: String
     Description: The stream's KMS key, if it is one of your own.
     Default: ""
+  SourceBucket:
+    Type: String
+    Description: As --objects. A bucket in this account and region, whose notifications you send to the queue.
+    AllowedPattern: "([a-z0-9][a-z0-9.-]+)?"
+    Default: ""
+  SourcePrefix:
+    Type: String
+    Description: What the keys that may be read there start with, such as exports/.
+    AllowedPattern: "([^/*?][^*?]*)?"
+    ConstraintDescription: must have no wildcard, and no slash at its start
+    Default: ""
+  SourceKmsKeyArn:
+    Type: String
+    Description: The KMS key of that bucket's objects, if they have one.
+    Default: ""
   DatabaseUrl:
     Type: String
     Description: A database to mirror on a schedule, in place of the queue. The prefix then holds its tables.
@@ -103,6 +118,13 @@ Parameters:
     MaxValue: 1440
     Default: 60
 
+Rules:
+  ObjectsComeThroughTheQueue:
+    RuleCondition: !Not [!Equals [!Ref SourceBucket, ""]]
+    Assertions:
+      - Assert: !And [!Equals [!Ref DatabaseUrl, ""], !Equals [!Ref StreamArn, ""]]
+        AssertDescription: SourceBucket cannot be used with DatabaseUrl or StreamArn.
+
 Mappings:
   # CloudFormation has no arithmetic. These are the values that terraform/main.tf works out.
   Freshness:
@@ -120,6 +142,8 @@ Conditions:
   HasKmsKey: !Not [!Equals [!Ref KmsKeyArn, ""]]
   HasStream: !Not [!Equals [!Ref StreamArn, ""]]
   HasStreamKmsKey: !And [!Condition HasStream, !Not [!Equals [!Ref StreamKmsKeyArn, ""]]]
+  HasObjects: !And [!Condition HasQueue, !Not [!Equals [!Ref SourceBucket, ""]]]
+  HasSourceKmsKey: !And [!Condition HasObjects, !Not [!Equals [!Ref SourceKmsKeyArn, ""]]]
   HasAlarmTopic: !Not [!Equals [!Ref AlarmTopicArn, ""]]
   HasSilenceAlarm: !Not [!Equals [!Ref SilenceMinutes, "0"]]
 
@@ -137,6 +161,24 @@ Resources:
         deadLetterTargetArn: !GetAtt DeadLetterQueue.Arn
         # A bad message goes to the table's dead letters. Only an outage uses these up.
         maxReceiveCount: 100
+
+  QueuePolicy:
+    Type: AWS::SQS::QueuePolicy
+    Condition: HasObjects
+    Properties:
+      Queues: [!Ref Queue]
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Principal: {Service: s3.amazonaws.com}
+            Action: sqs:SendMessage
+            Resource: !GetAtt Queue.Arn
+            Condition:
+              ArnEquals:
+                aws:SourceArn: !Sub arn:${AWS::Partition}:s3:::${SourceBucket}
+              StringEquals:
+                aws:SourceAccount: !Ref AWS::AccountId
 
   DeadLetterQueue:
     Type: AWS::SQS::Queue
@@ -211,6 +253,25 @@ Resources:
                   Action: [kms:GenerateDataKey, kms:Decrypt]
                   Resource: !Ref KmsKeyArn
                 - !Ref AWS::NoValue
+              - !If
+                - HasObjects
+                - Effect: Allow
+                  Action: [s3:GetObject, s3:GetObjectVersion]
+                  Resource: !Sub arn:${AWS::Partition}:s3:::${SourceBucket}/${SourcePrefix}*
+                - !Ref AWS::NoValue
+              # Without this, S3 answers 403 for an object that is gone.
+              - !If
+                - HasObjects
+                - Effect: Allow
+                  Action: [s3:ListBucket, s3:ListBucketVersions]
+                  Resource: !Sub arn:${AWS::Partition}:s3:::${SourceBucket}
+                - !Ref AWS::NoValue
+              - !If
+                - HasSourceKmsKey
+                - Effect: Allow
+                  Action: kms:Decrypt
+                  Resource: !Ref SourceKmsKeyArn
+                - !Ref AWS::NoValue
               # The trigger polls as this role.
               - !If
                 - HasStream
@@ -251,6 +312,7 @@ Resources:
           DELTA_TABLE_URI: !If [HasQueue, !Sub "s3://${Bucket}/${Prefix}", !Sub "s3://${Bucket}/${Prefix}/${DatabaseTables}"]
           BUFFER_MORE_QUEUE_URL: !If [HasQueue, !Ref Queue, ""]
           ALLUVIUM_SOURCE: !Ref DatabaseUrl
+          ALLUVIUM_OBJECTS: !If [HasObjects, "true", ""]
           ALLUVIUM_CATALOG: !If [HasCatalog, !Sub "glue://${GlueDatabase}", ""]
           ALLUVIUM_ENVELOPE: !Ref Envelope
           ALLUVIUM_SCHEMA: !Ref Schema

@@ -129,7 +129,7 @@ def test_each_pipelines_letters_get_its_own_options(alluvium, table):
     assert [row["by"] for row in rows(table)] == ["none", "a", "b"]
 
 
-@pytest.mark.parametrize("cause", [["--schema-changes", "reject"], ["--envelope", "sns"]])
+@pytest.mark.parametrize("cause", [["--schema-changes", "reject"], ["--envelope", "records"]])
 def test_the_suggested_redrive_lands_the_letters(alluvium, tmp_path, table, cause):
     alluvium.land([{"id": 0, "card": CARD}], table, "--transform", MASK)
     (tmp_path / "more").write_bytes(lines([SALE]))

@@ -192,7 +192,7 @@ def test_a_flood_of_bad_messages_stops_it_with_nothing_acknowledged(alluvium, qu
 @pytest.mark.parametrize(
     ("envelope", "body"),
     [
-        ("sns", {"Type": "Notification", "Message": '{"id": 0} {"id": 1}'}),
+        ("sns,records", {"Type": "Notification", "Message": '{"Records": [{"id": 0}]} {"Records": [{"id": 1}]}'}),
         ("records", {"Records": numbered(0, 2)}),
     ],
 )

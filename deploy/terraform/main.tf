@@ -27,7 +27,8 @@ locals {
   minutes   = max(1, floor(var.freshness_seconds / 60))
   vpcs      = [for database in var.database[*] : database if length(database.subnet_ids) > 0]
 
-  bucket_arn = "arn:${data.aws_partition.current.partition}:s3:::${var.bucket}"
+  bucket_arn  = "arn:${data.aws_partition.current.partition}:s3:::${var.bucket}"
+  source_arns = formatlist("arn:${data.aws_partition.current.partition}:s3:::%s", var.objects[*].bucket)
 }
 
 resource "aws_sqs_queue" "messages" {
@@ -42,6 +43,26 @@ resource "aws_sqs_queue" "messages" {
     deadLetterTargetArn = aws_sqs_queue.dead_letters[0].arn
     # A bad message goes to the table's dead letters. Only an outage uses these up.
     maxReceiveCount = 100
+  })
+}
+
+resource "aws_sqs_queue_policy" "notifications" {
+  count = var.objects == null ? 0 : local.queues
+
+  queue_url = aws_sqs_queue.messages[0].url
+
+  policy = jsonencode({
+    Version = "2012-10-17"
+    Statement = [{
+      Effect    = "Allow"
+      Principal = { Service = "s3.amazonaws.com" }
+      Action    = "sqs:SendMessage"
+      Resource  = aws_sqs_queue.messages[0].arn
+      Condition = {
+        ArnEquals    = { "aws:SourceArn" = local.source_arns[0] }
+        StringEquals = { "aws:SourceAccount" = data.aws_caller_identity.current.account_id }
+      }
+    }]
   })
 }
 
@@ -124,6 +145,25 @@ data "aws_iam_policy_document" "function" {
     }
   }
 
+  dynamic "statement" {
+    for_each = local.source_arns
+
+    content {
+      actions   = ["s3:GetObject", "s3:GetObjectVersion"]
+      resources = ["${statement.value}/${var.objects.prefix}*"]
+    }
+  }
+
+  # Without this, S3 answers 403 for an object that is gone.
+  dynamic "statement" {
+    for_each = local.source_arns
+
+    content {
+      actions   = ["s3:ListBucket", "s3:ListBucketVersions"]
+      resources = [statement.value]
+    }
+  }
+
   # The trigger polls as this role.
   dynamic "statement" {
     for_each = var.stream[*].arn
@@ -141,7 +181,7 @@ data "aws_iam_policy_document" "function" {
   }
 
   dynamic "statement" {
-    for_each = compact(var.stream[*].kms_key_arn)
+    for_each = compact(concat(var.stream[*].kms_key_arn, var.objects[*].kms_key_arn))
 
     content {
       actions   = ["kms:Decrypt"]
@@ -192,7 +232,15 @@ resource "aws_lambda_function" "ingest" {
       BUFFER_MORE_QUEUE_URL = join("", aws_sqs_queue.messages[*].url)
       ALLUVIUM_CATALOG      = join("", formatlist("glue://%s", var.glue_database[*]))
       ALLUVIUM_SOURCE       = sensitive(join("", var.database[*].url))
+      ALLUVIUM_OBJECTS      = var.objects == null ? "" : "true"
     }, var.environment)
+  }
+
+  lifecycle {
+    precondition {
+      condition     = var.objects == null || (var.database == null && var.stream == null)
+      error_message = "objects cannot be used with database or stream."
+    }
   }
 
   # Lambda tests the role's access to the source when a mapping is made.

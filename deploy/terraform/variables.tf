@@ -91,6 +91,22 @@ variable "stream" {
   }
 }
 
+variable "objects" {
+  description = "As --objects: a bucket in this account and region whose notifications you send to the queue, what the keys that may be read start with, and their KMS key."
+  default     = null
+
+  type = object({
+    bucket      = string
+    prefix      = optional(string, "")
+    kms_key_arn = optional(string, "")
+  })
+
+  validation {
+    condition     = var.objects == null ? true : can(regex("^([^/*?][^*?]*)?$", var.objects.prefix))
+    error_message = "Use a prefix with no wildcard, and no slash at its start."
+  }
+}
+
 variable "glue_database" {
   description = "A Glue database to register each table in, for Athena. It is made if need be."
   type        = string

@@ -20,7 +20,11 @@ static JOBS: LazyLock<Vec<Job>> = LazyLock::new(|| {
 const REFUSALS: [&str; 3] = ["--key", "--transform sets", "MongoDB documents needs"];
 
 pub fn run(input: &[u8]) {
-    let (job, intent, rest) = choose(&JOBS, input);
+    apply(&JOBS, input);
+}
+
+pub fn apply(jobs: &[Job], input: &[u8]) {
+    let (job, intent, rest) = choose(jobs, input);
     let messages = if rest.starts_with(b"{") { split(rest, b"\n") } else { vec![rest] };
     with_store(async |store| match job.run(&store, stream(messages), intent).await {
         Ok(_) => _ = count_rows(&store).await.unwrap(),

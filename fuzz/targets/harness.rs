@@ -18,6 +18,7 @@ use crate::pipeline::{Config, Intent, Pipeline};
 use crate::runtime::World;
 use crate::sink::{Address, Schedule};
 use crate::source::Source;
+use crate::source::file::Reading;
 use crate::source::kinesis::{Record, Sequence, Trigger};
 
 /// Parts an input into messages.
@@ -26,6 +27,7 @@ pub const BETWEEN_MESSAGES: &[u8] = b"\n~~\n";
 pub struct Job {
     pub address: Address,
     pub config: Config,
+    pub reading: Reading,
 }
 
 impl Job {
@@ -34,7 +36,7 @@ impl Job {
         let ingest = parse_ingest(["-"].into_iter().chain(words.split('|'))).unwrap();
         let mut config = ingest.config();
         config.table.upkeep = Schedule::OFF;
-        Self { config, address: ingest.table }
+        Self { config, reading: ingest.pipeline.reading(), address: ingest.table }
     }
 
     pub async fn run(&self, store: &Store, source: impl Source + 'static, intent: Intent) -> Result<Counts> {

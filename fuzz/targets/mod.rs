@@ -5,14 +5,17 @@
 #![allow(clippy::unwrap_used, clippy::panic)]
 
 mod avro;
+mod aws;
 mod changes;
 mod events;
 mod files;
 mod harness;
 mod log;
 mod messages;
+mod notifications;
 mod postgres;
 mod settings;
+mod tabular;
 
 use std::path::Path;
 
@@ -26,11 +29,15 @@ pub struct Target {
     bombs: Inputs,
 }
 
-pub const TARGETS: [Target; 8] = [
+pub const TARGETS: [Target; 12] = [
     Target { name: "messages", run: messages::run, seeds: messages::seeds, bombs: messages::bombs },
     Target { name: "files", run: files::run, seeds: files::seeds, bombs: files::bombs },
     Target { name: "changes", run: changes::run, seeds: changes::seeds, bombs: changes::bombs },
     Target { name: "avro", run: avro::run, seeds: avro::seeds, bombs: avro::bombs },
+    Target { name: "csv", run: tabular::run_csv, seeds: tabular::csv_seeds, bombs: Vec::new },
+    Target { name: "parquet", run: tabular::run_parquet, seeds: tabular::parquet_seeds, bombs: Vec::new },
+    Target { name: "notifications", run: notifications::run, seeds: notifications::seeds, bombs: Vec::new },
+    Target { name: "aws", run: aws::run, seeds: aws::seeds, bombs: Vec::new },
     Target { name: "postgres", run: postgres::run, seeds: postgres::seeds, bombs: Vec::new },
     Target { name: "events", run: events::run, seeds: events::seeds, bombs: Vec::new },
     Target { name: "log", run: log::run, seeds: log::seeds, bombs: Vec::new },

@@ -168,7 +168,7 @@ pub struct PipelineOptions {
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     key: Vec<String>,
 
-    /// With --key, the record with the greatest integer, date or time in this column wins
+    /// With --key, the record with the greatest number, date or time in this column wins
     #[arg(long, help_heading = "Upserts", value_name = "COLUMN", value_parser = NonEmptyStringValueParser::new())]
     order_by: Option<String>,
 

@@ -180,8 +180,8 @@ struct Inferring<'a> {
 }
 
 impl Sink for Inferring<'_> {
-    fn record(&mut self, text: &[u8], _: &Place) -> Result<(), Refusal> {
-        if self.target.observe(text) { Ok(()) } else { Err(Refusal::Bad(String::new())) }
+    fn record(&mut self, text: &[u8], place: &Place) -> Result<(), Refusal> {
+        if self.target.observe_in(text, place.layout) { Ok(()) } else { Err(Refusal::Bad(String::new())) }
     }
 
     fn typed(&mut self, shape: &Shape) -> Result<(), Refusal> {

@@ -15,7 +15,8 @@ pub struct Member<'a> {
 /// Fails, with words for a dead letter, unless `text` is exactly one valid object.
 #[inline(always)]
 pub fn object<'a, T>(text: &'a [u8], read: impl FnOnce(&mut Cursor<'a>, &'a str) -> Parse<T>) -> Result<T, String> {
-    let checked = simdutf8::basic::from_utf8(text).map_err(|_| "it is not valid UTF-8; have it written as UTF-8")?;
+    let checked = simdutf8::basic::from_utf8(text)
+        .map_err(|_| "it is not valid UTF-8; have it written as UTF-8, or redrive with its --encoding")?;
     let mut cursor = Cursor::new(text);
     if cursor.peek() != b'{' {
         return Err("it is not a JSON object; a record must be one".to_owned());

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use arrow_array::cast::AsArray;
-use arrow_array::types::{Date32Type, Int16Type, Int32Type, Int64Type, TimestampMicrosecondType};
+use arrow_array::types::{
+    Date32Type, Float64Type, Int8Type, Int16Type, Int32Type, Int64Type, TimestampMicrosecondType,
+};
 use arrow_array::{Array, ArrayRef, RecordBatch, RecordBatchOptions, UInt32Array};
 use arrow_schema::DataType;
 use arrow_select::interleave::interleave;
@@ -13,7 +15,7 @@ use bytes::Bytes;
 use indexmap::IndexMap;
 
 use crate::schema::RESCUED;
-use crate::schema::time::DAY_MICROS;
+use crate::schema::time::{self, DAY_MICROS};
 
 #[derive(Clone)]
 pub enum Row {
@@ -49,7 +51,7 @@ impl TypedRow {
         self.values(column).is_some_and(|values| values.is_valid(self.holder(column).index as usize))
     }
 
-    /// Its value in a column of integers, or in one of times or dates as microseconds.
+    /// An integer that sorts as its value in a column does: a time's or a date's is its microseconds.
     pub fn ordinal(&self, column: &str) -> Option<i64> {
         let (values, index) =
             (self.values(column).filter(|_| self.has_value(column))?, self.holder(column).index as usize);
@@ -57,6 +59,17 @@ impl TypedRow {
             DataType::Int64 => values.as_primitive::<Int64Type>().value(index),
             DataType::Int32 => values.as_primitive::<Int32Type>().value(index).into(),
             DataType::Int16 => values.as_primitive::<Int16Type>().value(index).into(),
+            DataType::Int8 => values.as_primitive::<Int8Type>().value(index).into(),
+            DataType::Float64 => {
+                let value = Some(values.as_primitive::<Float64Type>().value(index)).filter(|it| !it.is_nan())?;
+                let size = value.abs().to_bits() as i64;
+                if value < 0.0 { -size } else { size }
+            }
+            // Inference leaves a date, and a time with no zone, as text.
+            DataType::Utf8 => {
+                let text = values.as_string::<i32>().value(index);
+                text.parse().ok().or_else(|| time::timestamp(text.as_bytes(), None))?
+            }
             DataType::Date32 => i64::from(values.as_primitive::<Date32Type>().value(index)).checked_mul(DAY_MICROS)?,
             _ => values.as_primitive_opt::<TimestampMicrosecondType>()?.value(index),
         })

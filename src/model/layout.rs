@@ -19,6 +19,8 @@ pub struct FileLayout {
 
 pub struct CsvHeader {
     pub delimiter: u8,
+    /// A space follows each delimiter, and is no part of a cell.
+    pub is_spaced: bool,
     pub fields: Vec<CsvField>,
     /// The header itself, which files that were joined repeat.
     pub line: Vec<u8>,

@@ -5,7 +5,7 @@ use anyhow::{Result, bail, ensure};
 use super::declared::{Rename, declare};
 use super::evolve::{evolve, reconcile};
 use super::infer::{Inference, MAX_COLUMNS, Powers};
-use crate::model::{Column, DELETED, DateOrder, Notes, Partition, RANK_COLUMNS, Type, fold_name};
+use crate::model::{Column, DELETED, DateOrder, FileLayout, Notes, Partition, RANK_COLUMNS, Type, fold_name};
 
 pub const RESCUED: &str = "_rescued_data";
 pub const SOURCE: &str = "_source";
@@ -110,7 +110,12 @@ impl Target {
 
     /// Lets inference see a JSON object. False if the text is anything else. Call [`Self::refresh`] after the last.
     pub fn observe(&mut self, record: &[u8]) -> bool {
-        self.inference.observe(record)
+        self.observe_in(record, None)
+    }
+
+    /// As [`Self::observe`], for a record that may be a file's.
+    pub fn observe_in(&mut self, record: &[u8], layout: Option<&FileLayout>) -> bool {
+        self.inference.observe(record, layout.and_then(|layout| layout.csv.clone()))
     }
 
     pub fn infer<'a>(&mut self, records: impl IntoIterator<Item = &'a [u8]>) {

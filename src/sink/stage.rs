@@ -17,7 +17,7 @@ use crate::format::{ChangeDecoder, Events, Folded, Outcome};
 use crate::lookup::Documents;
 use crate::merge::{Known, Lookup, Row};
 use crate::meter::Counts;
-use crate::model::{Column, KeyHash, Keying, RANK_COLUMNS, RowAddress, Style, TableField};
+use crate::model::{Column, KeyHash, Keying, RANK_COLUMNS, RowAddress, Style, TableField, Type};
 use crate::runtime::Allowance;
 use crate::schema::rescued::count_misfits;
 
@@ -207,9 +207,13 @@ impl TableWriter {
         let (columns, name) =
             (self.table.layout().map_or(&[][..], |it| &it.columns), self.options.decode.order_by.as_ref());
         let Some(column) = name.and_then(|name| Column::named(columns, name)) else { return Ok(()) };
-
+        // A position that was stored before the column widened is on another scale.
+        let may_have_widened = column.kind == Type::Double;
         let states = Vec::from_iter(
-            known.key_states.iter_mut().filter(|it| it.rank.is_some_and(|rank| rank.position.is_none())),
+            known
+                .key_states
+                .iter_mut()
+                .filter(|it| it.rank.is_some_and(|rank| rank.position.is_none() || may_have_widened)),
         );
         let rows = self
             .keys

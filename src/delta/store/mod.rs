@@ -98,7 +98,7 @@ impl Store {
             Some(storage) => storage.open(location).await,
             None => Ok(Self::new(
                 self.objects.clone(),
-                Path::parse(location.to_string())?,
+                Path::parse(location.to_string().replacen("://", "/", 1).trim_end_matches('/'))?,
                 location.to_string(),
                 self.world.clone(),
             )),

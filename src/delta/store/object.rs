@@ -16,6 +16,8 @@ pub enum Unreadable {
     Gone,
     Replaced,
     Archived,
+    /// Its key is one that the client would refuse, or take for another.
+    Misnamed,
 }
 
 impl Store {
@@ -29,10 +31,10 @@ impl Store {
         Ok(listed.map_ok(|meta| self.object(meta)).boxed())
     }
 
-    /// Waits until listing may be tried again. Fails if that would not help.
-    pub async fn recover(&self, folder: &str) -> Result<()> {
+    /// Whether a folder has any object. It waits out the failures that may pass.
+    pub async fn has_objects(&self, folder: &str) -> Result<bool> {
         let first = |path| async move { self.objects.list(Some(&path)).try_next().await };
-        self.retry("list", folder, first).await.map(drop)
+        Ok(self.retry("list", folder, first).await?.flatten().is_some())
     }
 
     /// Some bytes of an object, if it has this tag, or all if `range` is `None`.
@@ -42,6 +44,9 @@ impl Store {
         (tag, version): (Option<&str>, Option<&str>),
         range: Option<Range<u64>>,
     ) -> Result<Result<(StoredObject, Bytes), Unreadable>> {
+        if relative.starts_with('/') || self.path(relative).is_err() {
+            return Ok(Err(Unreadable::Misnamed));
+        }
         let range = &range;
         let get = |path| async move {
             let (if_match, version) = (tag.map(str::to_owned), version.map(str::to_owned));
@@ -55,6 +60,7 @@ impl Store {
                 Err(Error::Precondition { .. }) => Ok(Err(Unreadable::Replaced)),
                 Err(error) if error.to_string().contains("InvalidRange") => Ok(Err(Unreadable::Replaced)),
                 Err(error) if error.to_string().contains("InvalidObjectState") => Ok(Err(Unreadable::Archived)),
+                Err(error) if error.to_string().contains("NoSuchBucket") => Ok(Err(Unreadable::Gone)),
                 Err(error) => Err(error),
             }
         };

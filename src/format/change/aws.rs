@@ -57,22 +57,22 @@ fn inside<'a>(fields: &[Member<'a>], name: &str) -> Option<Vec<Member<'a>>> {
 }
 
 impl AwsDialect {
-    /// Fails with the words for a dead letter.
-    pub fn translate(self, record: &[u8]) -> Result<Translated, String> {
+    /// `source` names the record's file or stream. Fails with the words for a dead letter.
+    pub fn translate(self, record: &[u8], source: &str) -> Result<Translated, String> {
         let fields = members(record)?;
         let is_event = member(&fields, "op").is_some()
             && inside(&fields, "source").is_some_and(|it| member(&it, "connector").is_some());
         match self {
             _ if is_event => Ok(Translated::AsItIs),
-            Self::Dms => dms(&fields),
+            Self::Dms => dms(&fields, source),
             Self::DynamoDb => dynamodb(&fields),
         }
     }
 }
 
-fn dms(fields: &[Member]) -> Result<Translated, String> {
+fn dms(fields: &[Member], source: &str) -> Result<Translated, String> {
     let Some(metadata) = inside(fields, "metadata").filter(|it| member(it, "record-type").is_some()) else {
-        return dms_row(fields);
+        return dms_row(fields, source.rsplit('/').next().unwrap_or_default());
     };
     let (operation, table) = (text(&metadata, "operation").unwrap_or_default(), text(&metadata, "table-name"));
     let data = member(fields, "data").filter(|data| data.starts_with(b"{"));
@@ -102,23 +102,28 @@ fn dms(fields: &[Member]) -> Result<Translated, String> {
     Ok(Translated::Event(Event { op, before, after, db: text(&metadata, "schema-name"), table, micros }.spell(), None))
 }
 
-/// What DMS writes to S3: the row itself, with `Op` unless it is of the full load.
-fn dms_row(fields: &[Member]) -> Result<Translated, String> {
+/// What DMS writes to S3: the row itself, with `Op` if it is a change, and perhaps in the full load too.
+fn dms_row(fields: &[Member], file: &str) -> Result<Translated, String> {
     let mut row = Object::default();
     fields.iter().filter(|field| field.name != "Op").for_each(|field| row.push(field.quoted, field.value));
     let row = row.finish();
     let (op, before, after) = match text(fields, "Op").as_deref() {
         None => ("r", None, Some(&row[..])),
+        Some("I") if file.starts_with("LOAD") => ("r", None, Some(&row[..])),
         Some("I") => ("c", None, Some(&row[..])),
         Some("U") => ("u", None, Some(&row[..])),
         Some("D") => ("d", Some(&row[..]), None),
         Some(_) => return Err("its \"Op\" is none of DMS's I, U and D; check --cdc".to_owned()),
     };
     // The files of the full load sort after those of the changes, and must lose to them all the same.
-    Ok(Translated::Event(
-        Event { op, before, after, micros: Some((op != "r").into()), ..Event::default() }.spell(),
-        None,
-    ))
+    let micros = Some(if op == "r" { 0 } else { time_in_name(file).unwrap_or(1) });
+    Ok(Translated::Event(Event { op, before, after, micros, ..Event::default() }.spell(), None))
+}
+
+/// A file of changes is named as `20250301-080000123.csv` is, and may be announced after a later one.
+fn time_in_name(file: &str) -> Option<i64> {
+    let time = chrono::NaiveDateTime::parse_from_str(file.get(..18)?, "%Y%m%d-%H%M%S%3f").ok()?;
+    Some(time.and_utc().timestamp_micros())
 }
 
 fn dynamodb(fields: &[Member]) -> Result<Translated, String> {

@@ -192,7 +192,7 @@ fn rank_by(column: &str, change: &mut Change) {
     change.rank.position = row.ordinal(column);
     if change.rank.position.is_none() {
         change.op = Op::Refuse(format!(
-            "its {column:?} is missing, or is no integer, date or time, so --order-by cannot rank it; give that column such a type with --schema, or set it with --transform"
+            "its {column:?} is missing, or is no number, date or time, so --order-by cannot rank it; give that column such a type with --schema, or set it with --transform"
         ));
     }
 }
@@ -298,9 +298,10 @@ impl ReadEvents {
     fn inferred(&self, made: &[(usize, Bytes)]) -> Target {
         let (mut target, options) = (self.target.clone(), &self.table.options);
         let own = self.events.iter().zip(self.actions.iter()).filter_map(|(event, action)| {
-            event.row_for(action, options).ok()?.or_else(|| Some(Vec::from(event.spelled_whole(action)?).into()))
+            let row = event.row_for(action, options).ok()?;
+            Some((row.or_else(|| Some(Vec::from(event.spelled_whole(action)?).into()))?, event.batch.origin.layout()))
         });
-        own.for_each(|row| _ = target.observe(&row));
+        own.for_each(|(row, layout)| _ = target.observe_in(&row, layout));
         target.infer(made.iter().map(|(_, row)| &row[..]));
         target
     }

@@ -173,7 +173,11 @@ impl Sink for Parsing<'_> {
             (event.body, event.style) = (Body::Row(event.sent.bytes.clone(), Verb::Update), Some(Style::Rows));
             return Ok(());
         }
-        let translated = options.dialect.map(|dialect| dialect.translate(text)).transpose().map_err(Refusal::Bad)?;
+        let translated = options
+            .dialect
+            .map(|dialect| dialect.translate(text, place.provenance.source))
+            .transpose()
+            .map_err(Refusal::Bad)?;
         match translated.unwrap_or(Translated::AsItIs) {
             Translated::Nothing => return Ok(()),
             Translated::AsItIs => self.push(text, text.len() as u64, place),

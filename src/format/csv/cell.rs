@@ -18,6 +18,14 @@ pub fn is_nothing(cell: &[u8], is_text: bool) -> bool {
         }
 }
 
+/// Without the space that follows each delimiter, and the quotes that it has hidden.
+pub fn unspaced(cell: &[u8]) -> &[u8] {
+    match cell {
+        [b' ', b'"', rest @ .., b'"'] | [b' ', rest @ ..] => rest,
+        _ => cell,
+    }
+}
+
 pub fn boolean(cell: &[u8]) -> Option<bool> {
     [true, false].into_iter().find(|truth| cell.eq_ignore_ascii_case(truth.to_string().as_bytes()))
 }
@@ -31,7 +39,13 @@ pub fn is_code(cell: &[u8]) -> bool {
 pub fn number(cell: &[u8], mark: DecimalMark) -> Option<Vec<u8>> {
     let (mark, thousands) = if mark == DecimalMark::Comma { (',', '.') } else { ('.', ',') };
     let text = std::str::from_utf8(cell).ok()?;
-    let (sign, text) = text.strip_prefix(['-', '−']).map_or(("", text), |rest| ("-", rest));
+    // Accounts put a negative number in brackets, or its sign last.
+    let negated = text.strip_prefix(['-', '−']).or_else(|| text.strip_suffix('-'));
+    let negated = negated.or_else(|| text.strip_prefix('(')?.strip_suffix(')'));
+    let (sign, text) = negated.map_or(("", text), |rest| ("-", rest));
+    if matches!(text, "inf" | "Inf" | "Infinity") {
+        return Some(format!("{sign}Infinity").into_bytes());
+    }
     let (whole, fraction) = text.split_once(mark).map_or((text, None), |(whole, fraction)| (whole, Some(fraction)));
     let groups = Vec::from_iter(whole.split([thousands, ' ', '\'', '\u{a0}', '\u{202f}']));
     let is_grouped = (1..=3).contains(&groups[0].len()) && groups[1..].iter().all(|group| group.len() == 3);

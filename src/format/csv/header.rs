@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::cell::{boolean, instant, is_code, is_nothing, number};
+use super::cell::{boolean, instant, is_code, is_nothing, number, unspaced};
 use super::{Cells, frame};
 use crate::json::quote;
 use crate::model::{CellKind, CsvField, CsvHeader, DateOrder, DecimalMark, fold_name};
@@ -25,6 +25,8 @@ pub struct Hints {
 struct Row {
     span: std::ops::Range<usize>,
     cells: Vec<Vec<u8>>,
+    is_spaced: bool,
+    follows_empty_row: bool,
 }
 
 impl Row {
@@ -35,14 +37,31 @@ impl Row {
 
 /// Those that are not empty.
 fn rows(sample: &[u8], delimiter: u8, has_more: bool) -> impl Iterator<Item = Row> {
-    let (mut from, mut cells) = (0, Cells::default());
+    let (mut from, mut cells, mut was_empty) = (0, Cells::default(), false);
     let all = std::iter::from_fn(move || {
         let span = frame(&sample[from..], delimiter, has_more).map(|span| from + span.start..from + span.end)?;
+        let follows_empty_row = was_empty || !matches!(sample[from..span.start], [] | [_] | [b'\r', b'\n']);
         from = span.end;
         cells.split(&sample[span.clone()], delimiter);
-        Some(Row { span, cells: cells.iter().map(|cell| cell.trim_ascii().to_vec()).collect() })
+        let is_spaced = cells.iter().count() > 1 && cells.iter().skip(1).all(|cell| cell.starts_with(b" "));
+        let cells = cells.iter().map(|cell| unspaced(cell).trim_ascii().to_vec()).collect();
+        let row = Row { span, cells, is_spaced, follows_empty_row };
+        was_empty = row.filled() == 0;
+        Some(row)
     });
     all.filter(|row| row.filled() > 0)
+}
+
+/// Whether the first row has a word above a column of numbers or dates.
+fn stands_out(rows: &[Row]) -> bool {
+    let Some((first, rest)) = rows.split_first() else { return false };
+    let has_digit =
+        |row: &&Row, index: usize| row.cells.get(index).is_some_and(|it| it.iter().take(2).any(u8::is_ascii_digit));
+    (0..first.cells.len()).any(|index| {
+        !is_nothing(&first.cells[index], false)
+            && !has_digit(&first, index)
+            && rest.iter().filter(|row| has_digit(row, index)).count() * 2 > rest.len()
+    })
 }
 
 /// The header's index among the rows, and how well the delimiter does: by how many rows agree, and then by their width.
@@ -58,7 +77,12 @@ fn judge(rows: &[Row]) -> Option<(usize, (usize, usize))> {
         row.cells.len() >= width
             || rows.iter().all(|row| row.cells.len() <= width && row.filled() < width) && row.filled() >= fullest
     };
-    let header = rows.iter().position(|row| is_header(row) && is_as_wide(row))?;
+    let mut header = rows.iter().position(|row| is_header(row) && is_as_wide(row))?;
+    // A row that looks like those under it may be one of them, so the names just above it are not dropped as a title.
+    while header > 0 && !rows[header].follows_empty_row && rows[header - 1].filled() > 1 && !stands_out(&rows[header..])
+    {
+        header -= 1;
+    }
     Some((
         header,
         (if width > 1 { rows[header..].iter().filter(|it| it.cells.len() == width).count() } else { 0 }, width),
@@ -119,7 +143,7 @@ pub fn header(sample: &[u8], has_more: bool, hints: &Hints) -> Result<Option<(Cs
     }
     let fields =
         names.into_iter().zip(kinds).map(|(name, kind)| CsvField { quoted: quote(&name), name, kind }).collect();
-    Ok(Some((CsvHeader { delimiter, fields, line }, start + head.span.end)))
+    Ok(Some((CsvHeader { delimiter, is_spaced: head.is_spaced, fields, line }, start + head.span.end)))
 }
 
 /// A name that is empty or repeated gets its column's number.

@@ -117,6 +117,7 @@ impl Cells {
         let (mut record, mut json) = (Object::default(), Vec::new());
         for (cell, field) in self.iter().zip(&header.fields) {
             let column = Column::named(columns, &field.name).or_else(|| Column::named(declared, &field.name));
+            let cell = if header.is_spaced { cell::unspaced(cell) } else { cell };
             json.clear();
             cell::spell(cell, field.kind, column.map(|column| column.kind == Type::String), &mut json);
             record.push(&field.quoted, &json);

@@ -39,7 +39,8 @@ impl Rows<'_> {
     ) -> bool {
         self.workspace.clear();
         let (row, builders) = (self.length, &mut self.fields.builders);
-        let fits = cells.is_text()
+        let fits = !header.is_spaced
+            && cells.is_text()
             && cells.iter().zip(&header.fields).zip(columns).all(|((cell, field), column)| {
                 cell.is_empty()
                     || column.is_some_and(|index| {

@@ -185,7 +185,9 @@ impl<'t> Rows<'t> {
             return Err(Refusal::Bad(too_many_cells()));
         }
         if simdutf8::basic::from_utf8(text).is_err() {
-            return Err(Refusal::Bad("it is not valid UTF-8; have it written as UTF-8".to_owned()));
+            return Err(Refusal::Bad(
+                "it is not valid UTF-8; have it written as UTF-8, or redrive with its --encoding".to_owned(),
+            ));
         }
         let mut reader = Reader {
             cursor: Cursor::new(text),

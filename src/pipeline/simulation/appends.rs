@@ -15,10 +15,10 @@ use crate::model::{Column, Partition, Type};
 use crate::runtime::World;
 use crate::schema::SchemaChanges;
 
-const MESSAGES_A_SOURCE: u64 = 50;
+pub const MESSAGES_A_SOURCE: u64 = 50;
 
 /// Messages that start `{"id":N,`: mostly good, some broken, some that change the schema.
-fn messages(source: u64, world: &World) -> Vec<String> {
+pub fn messages(source: u64, world: &World) -> Vec<String> {
     let message = |index| {
         let rest = match world.random() % 16 {
             0 => r#""n":oops}"#.to_owned(),
@@ -47,14 +47,22 @@ async fn create_foreign_table(cloud: &Cloud, partition_by: &[Partition]) {
 }
 
 /// The ids in the tables and in their dead letters, sorted.
-async fn landed(cloud: &Cloud, folders: &[&str]) -> Vec<u64> {
+pub async fn landed(cloud: &Cloud, folders: &[&str]) -> Vec<u64> {
     let mut ids = Vec::new();
     for folder in folders {
         for batch in cloud.rows(folder).await {
             ids.extend(batch["id"].as_primitive::<Int64Type>().iter().map(|id| id.unwrap() as u64));
         }
     }
-    let id = |text: &String| text.split([':', ',']).nth(1).unwrap().parse::<u64>().unwrap();
+    // An object's letter names its key, which is an id.
+    let id = |text: &String| {
+        text.rsplit(r#""key":"#)
+            .next()
+            .unwrap()
+            .split(|it: char| !it.is_ascii_digit())
+            .find_map(|it| it.parse::<u64>().ok())
+            .unwrap()
+    };
     ids.extend(cloud.letters().await.iter().map(id));
     ids.sort_unstable();
     ids

@@ -7,6 +7,7 @@ mod appends;
 mod downstream;
 mod history;
 mod kinesis;
+mod objects;
 mod postgres;
 mod process;
 mod queue;
@@ -160,6 +161,12 @@ fn each_keys_order_survives_reshards_whatever_fails() {
 fn a_postgres_mirror_ends_equal_to_its_database_whatever_fails() {
     seeds().for_each(|seed| drop(run(seed, postgres::simulate)));
 }
+
+#[test]
+fn every_object_lands_exactly_once_whatever_fails() {
+    seeds().for_each(|seed| drop(run(seed, objects::simulate)));
+}
+
 /// Each safeguard in turn is switched off, and some seed must then land something twice.
 fn needs(safeguards: &[Safeguard], scenario: impl AsyncFn(&Cloud) + Copy) {
     for safeguard in safeguards {
@@ -179,6 +186,11 @@ fn a_mirrors_letters_are_seen_to_double_without_any_one_safeguard() {
     needs(&[Safeguard::OwnCommit, Safeguard::MessageIds, Safeguard::PositionFence], upserts::simulate);
 }
 
+#[test]
+fn objects_are_seen_to_double_without_the_fence() {
+    needs(&[Safeguard::PositionFence], objects::simulate);
+}
+
 /// A stream's commit also shows itself by its positions or its ids, so the own-commit check is a second guard there.
 #[test]
 fn a_streams_records_are_seen_to_double_without_their_ids_or_the_fence() {
@@ -191,6 +203,7 @@ fn a_seed_decides_every_request() {
     for seed in 0..6 {
         assert_eq!(run(seed, appends::simulate), run(seed, appends::simulate), "seed {seed}");
         assert_eq!(run(seed, upserts::simulate), run(seed, upserts::simulate), "seed {seed}");
+        assert_eq!(run(seed, objects::simulate), run(seed, objects::simulate), "seed {seed}");
         assert_eq!(run(seed, postgres::simulate), run(seed, postgres::simulate), "seed {seed}");
     }
 }

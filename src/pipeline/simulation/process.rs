@@ -6,11 +6,11 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio_util::sync::CancellationToken;
 
-use super::postgres;
 use super::queue::{FakeQueue, Messages};
 use super::shards::Shards;
 use super::store::{Cloud, Connection};
 use super::stream::Stream;
+use super::{objects, postgres};
 use crate::delta::Store;
 use crate::format::{self, Pattern};
 use crate::model::{OnDataLoss, Partition, Timestamp};
@@ -32,6 +32,8 @@ pub enum Job {
     /// All that a Kinesis stream has, as a Lambda trigger gives it until an invocation succeeds.
     Trigger(Arc<Mutex<Shards>>),
     Redrive,
+    /// Those of a queue's notifications, or of a listing.
+    Objects(Option<Arc<Mutex<Messages>>>),
     Postgres(Arc<Mutex<postgres::Model>>),
 }
 
@@ -63,6 +65,21 @@ pub fn upkeep(world: &World) -> Schedule {
     Schedule { optimize, ..Schedule::default() }
 }
 
+fn sqs(messages: &Arc<Mutex<Messages>>, connection: &Connection) -> Box<dyn Source> {
+    let world = &connection.cloud.world;
+    let mut settings = sqs::Settings::new(Duration::from_secs(1), 1 << 20);
+    (settings.ending, settings.is_fifo) = (Ending::Drained, messages.lock().unwrap().is_fifo);
+    settings.visibility = Duration::from_secs([1, 5, 60, 1000][world.random() as usize % 4]);
+    let queue = FakeQueue { messages: messages.clone(), connection: connection.clone() };
+    Box::new(Sqs::new(
+        Arc::new(queue),
+        if settings.is_fifo { "sqs://queue.fifo" } else { "sqs://queue" },
+        settings,
+        world.clone(),
+        Arc::default(),
+    ))
+}
+
 impl Process {
     pub fn plain(job: Job) -> Self {
         Self {
@@ -92,7 +109,7 @@ impl Process {
                 () = crash.cancelled() => {}
                 outcome = self.run_once(&connection) => match outcome {
                     // What a dead worker held shows again only later.
-                    Ok(()) if matches!(&self.job, Job::Queue(messages) if !messages.lock().unwrap().is_empty()) => {}
+                    Ok(()) if matches!(&self.job, Job::Queue(messages) | Job::Objects(Some(messages)) if !messages.lock().unwrap().is_empty()) => {}
                     Ok(()) => return,
                     // Giving up on a store that has never answered is the one failure that is right.
                     Err(error) => assert!(format!("{error:#}").contains("the endpoint"), "{error:#}"),
@@ -143,18 +160,10 @@ impl Process {
         let source: Box<dyn Source> = match &self.job {
             Job::Stream(messages) => Box::new(Stream::new(Some(&self.name), messages.clone(), world.clone())),
             Job::Pipe(messages) => Box::new(Stream::new(None, messages.clone(), world.clone())),
-            Job::Queue(messages) => {
-                let mut settings = sqs::Settings::new(Duration::from_secs(1), 1 << 20);
-                (settings.ending, settings.is_fifo) = (Ending::Drained, messages.lock().unwrap().is_fifo);
-                settings.visibility = Duration::from_secs([1, 5, 60, 1000][world.random() as usize % 4]);
-                let queue = FakeQueue { messages: messages.clone(), connection: connection.clone() };
-                Box::new(Sqs::new(
-                    Arc::new(queue),
-                    if settings.is_fifo { "sqs://queue.fifo" } else { "sqs://queue" },
-                    settings,
-                    world.clone(),
-                    Arc::default(),
-                ))
+            Job::Queue(messages) => sqs(messages, connection),
+            Job::Objects(messages) => {
+                let announcer = messages.as_ref().map(|messages| sqs(messages, connection));
+                Box::new(objects::source(&self.name, announcer, connection, tables.root().store().clone()))
             }
             Job::Kinesis(shards, settings) => {
                 Box::new(super::kinesis::source(shards, settings.clone(), connection).await?)

@@ -5,12 +5,14 @@
 mod maps;
 mod node;
 
+use std::sync::Arc;
+
 pub use self::node::free_name;
 use self::node::{Members, Node, Shape};
 use super::numbers::{Holders, holds_integer};
 use super::time;
 use crate::json::{self, Cursor, Number, Parse};
-use crate::model::{Column, MAX_NAME_BYTES, TimeUnit, Type, fold_name};
+use crate::model::{CellKind, Column, CsvHeader, MAX_NAME_BYTES, TimeUnit, Type, fold_name};
 
 /// Inference adds no column once the table has this many, nested ones counted.
 pub const MAX_COLUMNS: usize = 1000;
@@ -41,6 +43,8 @@ struct Observer {
     columns: usize,
     names: usize,
     scratch: Vec<u8>,
+    /// That of the file which the record is from.
+    csv: Option<Arc<CsvHeader>>,
 }
 
 impl Inference {
@@ -55,11 +59,12 @@ impl Inference {
         let columns = MAX_COLUMNS.saturating_sub(root.nodes.iter().map(Node::leaves).sum());
         let has_wide_struct = powers.follows && settled.iter().flat_map(Column::walk).any(maps::is_candidate);
         let names = if powers.adds { MAX_NAMES } else { 0 };
-        Self { root, has_wide_struct, observer: Observer { powers, columns, names, scratch: Vec::new() } }
+        Self { root, has_wide_struct, observer: Observer { powers, columns, names, scratch: Vec::new(), csv: None } }
     }
 
     /// Takes in one JSON object. Text that is anything else teaches nothing, and gives false.
-    pub fn observe(&mut self, text: &[u8]) -> bool {
+    pub fn observe(&mut self, text: &[u8], csv: Option<Arc<CsvHeader>>) -> bool {
+        self.observer.csv = csv;
         let mut cursor = Cursor::new(text);
         let valid = simdutf8::basic::from_utf8(text).is_ok()
             && cursor.peek() == b'{'
@@ -184,6 +189,20 @@ impl Observer {
         }
     }
 
+    /// One value does not show that a column holds dates, but a CSV file's first rows do.
+    fn kind_of_text(&self, text: &[u8], column: &Column) -> Type {
+        let holds_times = || {
+            let field = self.csv.as_ref()?.fields.iter().find(|field| field.name == column.field())?;
+            Some(matches!(field.kind, CellKind::Time(_) | CellKind::Unknown))
+        };
+        let is_date = || self.csv.is_some() && matches!(text, [_, _, _, _, b'-', _, _, b'-', _, _]);
+        match time::rfc3339(text) {
+            Some(_) if holds_times() != Some(false) => Type::Timestamp,
+            None if is_date() && time::date(text, None).is_some() && holds_times() == Some(true) => Type::Date,
+            _ => Type::String,
+        }
+    }
+
     /// A value that is not taken apart.
     fn plain(&mut self, node: &mut Node, cursor: &mut Cursor) -> Parse<()> {
         let (follows, mut scratch) = (self.powers.follows, std::mem::take(&mut self.scratch));
@@ -199,8 +218,7 @@ impl Observer {
                         && time::timestamp(text, order).is_some()
                         && time::date(text, order).is_none();
                 }
-                let is_time = node.column.kind != Type::String && time::rfc3339(text).is_some();
-                if is_time { Type::Timestamp } else { Type::String }
+                if node.column.kind == Type::String { Type::String } else { self.kind_of_text(text, &node.column) }
             }
             b't' | b'f' => cursor.skip().map(|_| Type::Boolean)?,
             b'{' | b'[' => cursor.skip().map(|_| Type::String)?,
@@ -234,6 +252,8 @@ impl Observer {
             Some(Type::WIDE_FRACTION) if notes.is_typed => *known = Type::String,
             Some(wider) => (*known, *held_by) = (wider, held_by.and(holders)),
             None if is_finer_than_date => *known = Type::Timestamp,
+            None if is_new && *known == Type::Date && seen == Type::Timestamp => *known = seen,
+            None if *known == Type::Timestamp && seen == Type::Date => {}
             None if is_new && !follows && *known != seen => *known = Type::String,
             // Text among a new column's numbers may as well be the rule as the exception.
             None if is_new && is_text && held_by.narrowest().is_some() => *known = Type::String,

@@ -162,6 +162,11 @@ impl Chunks {
         (self.progress.offset, self.has_jumped) = (offset, true);
     }
 
+    /// Of the text that has been handed on, unless some of that was not read.
+    pub fn mark(&self) -> Option<Mark> {
+        (!self.has_jumped).then(|| self.progress.mark())
+    }
+
     /// How many of a Parquet file's rows are behind.
     pub fn rows(&self) -> u64 {
         self.progress.offset.saturating_sub(PARQUET_PREFIX)

@@ -33,7 +33,12 @@ pub struct Cutter {
 }
 
 fn damaged(error: impl std::fmt::Display) -> io::Error {
-    io::Error::new(ErrorKind::InvalidData, format!("it is no whole Parquet file ({error})"))
+    match error.to_string().to_lowercase() {
+        words if words.contains("compile time: brotli") || words.contains("codec type lzo") => {
+            io::Error::other("it is compressed with Brotli or LZO; write it with snappy, gzip, lz4 or zstd")
+        }
+        _ => io::Error::new(ErrorKind::InvalidData, format!("it is no whole Parquet file ({error})")),
+    }
 }
 
 /// Parquet's reader panics on some damaged files.

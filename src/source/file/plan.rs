@@ -2,8 +2,9 @@
 
 use std::io::ErrorKind;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 
+use super::cutter;
 use super::known::Known;
 use super::listing::{self, Input, Listed};
 use super::matching::{self, Match, Matches, Rest};
@@ -127,6 +128,12 @@ fn refuse_other_formats(file: &Listed, reading: &Reading) -> Result<()> {
         &file.key.file.path,
         &head.with_context(|| format!("cannot read {}", file.shown))?.unwrap_or_default(),
     );
+    if format == Format::Parquet {
+        let opened = listing::open(&file.path).and_then(|file| file.as_ref().map(cutter::metadata).transpose());
+        return opened.map(drop).map_err(|error| {
+            anyhow!("cannot read {}: {error}; put a sound copy in its place, and run again", file.shown)
+        });
+    }
     if !matches!(format, Format::Json | Format::Avro) {
         return Ok(());
     }

@@ -80,6 +80,11 @@ impl Glob {
         Self(pattern.split('/').filter(|name| !name.is_empty()).map(str::to_owned).collect())
     }
 
+    /// How many names it has.
+    pub fn depth(&self) -> usize {
+        self.0.len()
+    }
+
     /// Whether it names a relative path, or a folder that holds it.
     pub fn matches(&self, path: &str) -> bool {
         let names = Vec::from_iter(path.split('/'));

@@ -47,6 +47,9 @@ pub fn explain(why: Unreadable) -> &'static str {
             "the object was overwritten before it had landed; redrive to land what has its name now"
         }
         Unreadable::Archived => "the object is archived; restore it, and redrive",
+        Unreadable::Misnamed => {
+            "its key has a control character, or a folder that is empty, . or ..; copy it to another key, and redrive with --discard"
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use futures::{FutureExt, SinkExt, StreamExt};
 use super::fetch::Fetched;
 use super::notification::Named;
 use super::reader::Item;
-use super::{Prefix, Settings};
+use super::{Prefix, Settings, under};
 use crate::delta::{Store, StoredObject};
 
 /// S3 gives this many for one request.
@@ -27,6 +27,7 @@ fn item(
         Named {
             bucket: prefix.bucket.clone(),
             key: path,
+            other_key: None,
             tag,
             version: None,
             size: Some(size),
@@ -36,17 +37,25 @@ fn item(
     )
 }
 
-/// Gives how many objects there are, wanted or not.
+/// Gives how many objects there are, and how many of them are wanted.
 async fn list(
     settings: &Settings,
     prefix: &Prefix,
     store: &Store,
     items: &mut mpsc::Sender<Result<Item>>,
-) -> Result<u64> {
+) -> Result<(u64, u64)> {
+    let place = format!("s3://{}/{}", prefix.bucket, prefix.path);
+    if let Some((own, _)) = settings.own.iter().find(|(own, folders)| folders.is_none() && under(&place, own).is_some())
+    {
+        bail!("{place} is inside {own}, whose files are never input; give the table a prefix of its own");
+    }
     let (mut last, mut count, mut failures) = (None::<String>, 0, 0);
+    let mut wanted = 0;
     let mut give = async |object| {
         let (named, modified) = item(prefix, object);
-        !settings.wants(&named) || items.send(Ok(Item::Object(named, modified))).await.is_ok()
+        let is_wanted = settings.wants(&named);
+        wanted += u64::from(is_wanted);
+        !is_wanted || items.send(Ok(Item::Object(named, modified))).await.is_ok()
     };
     'again: loop {
         let mut objects = store.objects(&prefix.path, last.as_deref())?;
@@ -59,10 +68,10 @@ async fn list(
                     }
                 }
                 Err(error) => {
-                    store.recover(&prefix.path).await?;
+                    store.has_objects(&prefix.path).await?;
                     failures += 1;
                     if failures > MOST_FAILURES {
-                        bail!("cannot list s3://{}/{}: {error}", prefix.bucket, prefix.path);
+                        bail!("cannot list {place}: {error}");
                     }
                     continue 'again;
                 }
@@ -76,7 +85,7 @@ async fn list(
     {
         count += u64::from(give(only).await);
     }
-    Ok(count)
+    Ok((count, wanted))
 }
 
 pub fn watch<'a>(settings: &'a Settings, prefix: &'a Prefix) -> BoxStream<'a, Result<Item>> {
@@ -84,11 +93,15 @@ pub fn watch<'a>(settings: &'a Settings, prefix: &'a Prefix) -> BoxStream<'a, Re
     let listing = async move {
         let (store, mut told) = (settings.bucket(&prefix.bucket).await?, 0);
         loop {
-            let count = list(settings, prefix, &store, &mut sender).await?;
+            let (count, wanted) = list(settings, prefix, &store, &mut sender).await?;
             let place = format!("s3://{}/{}", prefix.bucket, prefix.path);
             let Some(period) = settings.period else {
                 if count == 0 {
                     tracing::warn!("there is no object at or under {place}; check the prefix");
+                } else if wanted == 0 {
+                    tracing::warn!(
+                        "each of the {count} objects under {place} is empty, hidden or not in the pattern; check the pattern"
+                    );
                 }
                 return anyhow::Ok(());
             };

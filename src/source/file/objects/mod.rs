@@ -30,6 +30,9 @@ use crate::source::{Event, Rereading, Source};
 pub const OBJECT: &str = "object";
 /// How many batches of messages wait for the reader.
 const QUEUED: usize = 2;
+/// Where Delta, Hadoop and Spark keep what is no data.
+const WORKING_FOLDERS: [&str; 6] =
+    ["_delta_log", "_dead_letters", "_change_data", "_symlink_format_manifest", "_temporary", "_spark_metadata"];
 
 #[derive(Clone, Debug)]
 pub struct Prefix {
@@ -82,23 +85,45 @@ impl Settings {
         named.key.strip_prefix(prefix).unwrap_or(&named.key).trim_start_matches('/')
     }
 
+    /// The folder that would be a table's, if the object lies where the path's placeholders could put one.
+    fn routed_folder(&self, named: &Named) -> Option<String> {
+        let url = named.url();
+        self.own.iter().find_map(|(place, folders)| {
+            let (rest, folders) = (under(&url, place)?, folders.as_ref()?);
+            let inside =
+                rest.splitn(folders.depth() + 1, '/').nth(folders.depth()).filter(|_| folders.matches(rest))?;
+            Some(named.key.strip_suffix(inside)?.to_owned())
+        })
+    }
+
     /// False for what is hidden, empty or ours, or is not in the pattern.
     fn wants(&self, named: &Named) -> bool {
         let (url, relative) = (named.url(), self.relative(named));
-        let is_under = |(place, folders): &(String, Option<Glob>)| {
-            let Some(rest) = url.strip_prefix(place).and_then(|rest| rest.strip_prefix('/')) else { return false };
-            let (inside, name) = rest.rsplit_once('/').unwrap_or(("", rest));
-            // The input may lie beside many tables, in a folder that their pattern also fits.
-            let is_ours =
-                (name.starts_with("part-") && name.ends_with(".zstd.parquet")) || name.starts_with("deletion_vector_");
-            folders.as_ref().is_none_or(|folders| is_ours && folders.matches(inside))
+        let (folders, name) = relative.rsplit_once('/').unwrap_or(("", relative));
+        let is_hidden = |name: &str| name.starts_with(['_', '.']) && !name.contains('=');
+        // Nothing says where an announced key's prefix ends, and that may be any folder.
+        let is_hidden_folder = |name: &str| match self.prefix {
+            Some(_) => is_hidden(name),
+            None => WORKING_FOLDERS.contains(&name) || (name.starts_with('.') && !name.ends_with('.')),
         };
+        // A table's first files come before its log.
+        let id = name.strip_prefix("part-").and_then(|name| name.strip_suffix(".zstd.parquet"));
+        let is_named_as_ours =
+            id.is_some_and(|id| uuid::Uuid::try_parse(id).is_ok()) || name.starts_with("deletion_vector_");
+        let is_ours = self.own.iter().any(|(place, folders)| folders.is_none() && under(&url, place).is_some())
+            || (is_named_as_ours && self.routed_folder(named).is_some());
         named.size != Some(0)
             && !named.key.ends_with('/')
-            && !relative.split('/').any(|name| name.starts_with(['_', '.']) && !name.contains('='))
-            && !self.own.iter().any(is_under)
+            && !is_ours
+            && !is_hidden(name)
+            && !folders.split('/').any(is_hidden_folder)
             && self.prefix.as_ref().and_then(|prefix| prefix.glob.as_ref()).is_none_or(|glob| glob.matches(relative))
     }
+}
+
+/// The rest of a URL that is a place, or is inside it.
+fn under<'u>(url: &'u str, place: &str) -> Option<&'u str> {
+    url.strip_prefix(place).and_then(|rest| rest.strip_prefix('/').or(rest.is_empty().then_some(rest)))
 }
 
 /// What stands for an object or a message that has failed, or for messages whose objects have all been given.
@@ -160,7 +185,7 @@ fn announced(batch: &Batch, settings: &Settings) -> Vec<Item> {
         {
             Some(all) => items.extend(
                 all.into_iter()
-                    .filter(|it| settings.wants(it))
+                    .filter(|it| settings.wants(it) || (settings.is_redrive && it.size.is_none()))
                     .map(|it| Item::Object(Named { sighting: id, ..it }, None)),
             ),
             None => items.push(Item::Stray(

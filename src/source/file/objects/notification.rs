@@ -9,6 +9,8 @@ use crate::format::notified;
 pub struct Named {
     pub bucket: String,
     pub key: String,
+    /// What its key may be instead. EventBridge's is tried as it is, and then as one that is encoded like S3's own.
+    pub other_key: Option<String>,
     /// Without its quotes.
     pub tag: Option<String>,
     pub version: Option<String>,
@@ -35,13 +37,12 @@ fn named(detail: &Value, is_encoded: bool) -> Option<Named> {
         names.into_iter().find_map(|name| object[name].as_str()).filter(|it| !["", "null"].contains(it))
     };
     let key = object["key"].as_str()?;
+    let decoded = percent_decode_str(&key.replace('+', " ")).decode_utf8().ok().map(String::from);
+    let (key, other_key) = if is_encoded { (decoded?, None) } else { (key.to_owned(), decoded.filter(|it| it != key)) };
     Some(Named {
         bucket,
-        key: if is_encoded {
-            percent_decode_str(&key.replace('+', " ")).decode_utf8().ok()?.into_owned()
-        } else {
-            key.to_owned()
-        },
+        key,
+        other_key,
         tag: text(["eTag", "etag"]).map(|tag| tag.trim_matches('"').to_owned()),
         version: text(["versionId", "version-id"]).map(str::to_owned),
         size: object["size"].as_u64(),

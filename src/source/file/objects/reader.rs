@@ -19,6 +19,8 @@ use crate::delta::{Ledger, Unreadable};
 use crate::model::{AppId, Batch, ObjectKey, Positions, SourceId, Timestamp};
 use crate::source::Event;
 use crate::source::file::chunks::Owner;
+use crate::source::file::cutter::Cutter;
+use crate::source::file::position::Mark;
 
 const OBJECTS_AHEAD: usize = 64;
 pub const BYTES_AHEAD: u64 = 16 << 20;
@@ -35,6 +37,8 @@ pub enum Item {
 enum Ready {
     Fetched(Box<Fetched>),
     Unreadable(Named, Unreadable),
+    /// It is a file of one of our tables.
+    Ours,
     Other(Item),
 }
 
@@ -64,6 +68,11 @@ fn archived_id(named: &Named) -> u128 {
 
 fn failed_id(id: u128) -> u128 {
     xxh3_128(&id.to_be_bytes())
+}
+
+/// For the offset and the hash of the text that landed before its damage, which a sound copy in its place starts with.
+fn damage_ids(named: &Named) -> [u128; 2] {
+    ["offset", "hash"].map(|field| xxh3_128(format!("{}\0{field}", named.url()).as_bytes()))
 }
 
 impl Reader {
@@ -134,7 +143,7 @@ impl Reader {
                 let is_owed = self.settings.is_announced || why == Unreadable::Archived;
                 if is_owed && (self.settings.is_redrive || !self.has(settled_id(&named))?) {
                     let id = if why == Unreadable::Archived { archived_id(&named) } else { settled_id(&named) };
-                    self.fail(&named, id, explain(why).to_owned()).await;
+                    self.fail(&named, id, explain(why).to_owned(), None).await;
                 }
             }
             Ready::Other(Item::Stray(id, bytes, source)) if !self.has(id)? => {
@@ -144,19 +153,24 @@ impl Reader {
                 self.emit(Event::Batch(letter(source, bytes, why, positions, self.settings.table.world.now()))).await;
             }
             Ready::Other(Item::Event(event)) => self.emit(event).await,
-            Ready::Other(_) => {}
+            Ready::Other(_) | Ready::Ours => {}
         }
         Ok(())
     }
 
+    fn damage_at(&self, named: &Named, mark: Mark) -> impl Iterator<Item = (AppId, i64)> {
+        damage_ids(named).map(|id| self.key(id, None)).into_iter().zip([mark.offset as i64, mark.hash])
+    }
+
     /// Makes one dead letter of it, whichever worker comes to it first.
-    async fn fail(&mut self, named: &Named, id: u128, why: String) {
+    async fn fail(&mut self, named: &Named, id: u128, why: String, damage: Option<Mark>) {
         let (own, settled) =
             (self.key(id, Some(0).filter(|_| !self.settings.is_redrive)), self.key(settled_id(named), None));
         let positions = [own]
             .into_iter()
             .chain((id != settled_id(named)).then_some(settled))
             .map(|key| (key, ObjectKey::END))
+            .chain(damage.into_iter().flat_map(|mark| self.damage_at(named, mark)))
             .collect();
         self.given.extend([id, settled_id(named)]);
         self.emit(Event::Batch(letter(
@@ -176,18 +190,30 @@ impl Reader {
             return Ok(());
         }
         let (from, world, is_whole) = (self.ledger.object(id)?, &settings.table.world, object.is_whole());
-        let (key, folders) = (self.key(id, Some(from)), settings.reading.folders(settings.relative(&named)));
-        let end =
+        let (key, folders) = (self.key(id, Some(from)), settings.reading.folders(&named.key));
+        let mut end =
             Positions::from([(key.clone(), ObjectKey::END), (self.key(settled_id(&named), None), ObjectKey::END)]);
         let own = settings.clone();
-        let mut open = Some(move || object.open(Owner::Object(key), from as u64, &own.reading, folders));
-        let mut cutter = None;
+        let [offset, hash] = damage_ids(&named);
+        let damage = match self.ledger.object(offset)? {
+            0 => None,
+            offset => Some(Mark { offset: offset as u64, hash: self.ledger.object(hash)? }),
+        };
+        end.extend(damage.iter().flat_map(|_| self.damage_at(&named, Mark::default())));
+        let mut open = Some(move || {
+            let open_at = |from| object.open(Owner::Object(key.clone()), from, &own.reading, folders.clone());
+            let mended = damage.filter(|_| from == 0).and_then(|mark| Some((open_at(mark.offset).ok()?, mark)));
+            let mended = mended.filter(|(cutter, mark)| cutter.chunks.mark() == Some(*mark));
+            mended.map_or_else(|| open_at(from as u64), |(cutter, _)| Ok(cutter))
+        });
+        let mut cutter = None::<Cutter>;
         loop {
             let (open, known) = (open.take(), cutter.take());
             let step = move || {
-                let mut cutter =
-                    open.map_or_else(|| known.ok_or_else(|| io::Error::other("it is not open")), |open| open())?;
-                io::Result::Ok((cutter.next()?, cutter))
+                let cutter =
+                    open.map_or_else(|| known.ok_or_else(|| io::Error::other("it is not open")), |open| open());
+                let mut cutter = cutter.map_err(|error| (error, None))?;
+                Ok::<_, (io::Error, _)>((cutter.next().map_err(|error| (error, cutter.chunks.mark()))?, cutter))
             };
             let stepped = if is_whole {
                 world.compute(move || Ok(step())).await?
@@ -199,14 +225,20 @@ impl Reader {
                     cutter = Some(rest);
                     next.unwrap_or_else(|| (Batch::of_positions(Positions::new()), true))
                 }
-                Err(error) if error.kind() == NOT_THE_OBJECTS => {
+                Err((error, _)) if error.kind() == NOT_THE_OBJECTS => {
                     return Err(error).with_context(|| format!("cannot read {}", named.url()));
                 }
-                Err(error) => {
+                Err((error, mark)) => {
                     let is_damage = matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof);
                     let cure =
                         if is_damage { "; put a sound copy in its place, or redrive with --discard" } else { "" };
-                    self.fail(&named, failed_id(id), format!("{error}{cure}")).await;
+                    self.fail(
+                        &named,
+                        failed_id(id),
+                        format!("{error}{cure}"),
+                        mark.filter(|it| is_damage && it.offset > 0),
+                    )
+                    .await;
                     return Ok(());
                 }
             };
@@ -224,7 +256,19 @@ impl Reader {
 
 async fn fetch(settings: Arc<Settings>, named: Named) -> Result<Ready> {
     let store = settings.bucket(&named.bucket).await?;
-    Ok(match Fetched::new(store, settings.cache.clone(), &named).await? {
+    // Another engine may have compacted it.
+    if let Some(folder) =
+        settings.routed_folder(&named).filter(|_| named.key.ends_with(".parquet") && store.child(&named.key).is_ok())
+        && store.has_objects(&format!("{folder}_delta_log")).await?
+    {
+        return Ok(Ready::Ours);
+    }
+    let mut fetched = Fetched::new(store.clone(), settings.cache.clone(), &named).await?;
+    if let (Err(Unreadable::Gone | Unreadable::Replaced), Some(key)) = (&fetched, named.other_key.clone()) {
+        let other = Fetched::new(store, settings.cache.clone(), &Named { key, ..named.clone() }).await?;
+        fetched = other.or(fetched);
+    }
+    Ok(match fetched {
         Ok(object) => Ready::Fetched(Box::new(object)),
         Err(why) => Ready::Unreadable(named, why),
     })
