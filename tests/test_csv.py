@@ -30,6 +30,7 @@ SAVED = {
     "no last line end": CLEAN.rstrip(),
     "empty rows": "\n" + CLEAN.replace("\n", "\n,,,,,\n\n"),
     "title": "Orders, by day\n\n" + CLEAN,
+    "title as wide as the header": "Orders, by day, by name, by zip, by total, paid\n\n" + CLEAN,
     "padded title": "Orders,,,,,\nMade on,2024-03-01,,,,\n,,,,,\n" + CLEAN,
     "all quoted": "".join('"' + line.replace(",", '","') + '"\n' for line in CLEAN.splitlines()),
     "trailing delimiters": CLEAN.replace("\n", ",\n"),
@@ -143,6 +144,11 @@ def test_text_stays_as_it_was_written(land, table):
     assert [str(first[name]) for name in list(first)[1:]] == ["+4912", "12345678901234567890123", "1.10", "1e5"]
 
 
+def test_an_address_is_no_number(land, table):
+    land("id,ip,v\n1,192.168.100.200,1.500\n")
+    assert rows(table) == [{"id": 1, "ip": "192.168.100.200", "v": 1.5}]
+
+
 def test_numbers_are_read_as_accounts_and_pandas_write_them(land, table):
     land('id,v\n1,"(1,234.50)"\n2,7.25-\n3,-inf\n4,1e-3\n')
     assert column(table, "v") == [-1234.5, -7.25, float("-inf"), 0.001]
@@ -164,6 +170,12 @@ def test_declared_types_and_rules_apply(land, table):
     land(CLEAN, "--schema", "id string, total decimal(8,2)", "--drop", "name", "--where", "paid")
     [row] = rows(table)
     assert (row["id"], str(row["total"]), "name" in row) == ("1", "1234.50", False)
+
+
+def test_a_broken_rows_dead_letter_keeps_no_dropped_value(land, table):
+    land("id,card,v\n1,4111x,a\n2,4222x,b,extra\n3,4333x,c\n", "--drop", "card")
+    assert ids(table) == [1, 3]
+    assert ["4222x" in repr(letter) for letter in letters(table)] == [False]
 
 
 def test_names_that_are_empty_or_repeated_get_numbers(land, table):

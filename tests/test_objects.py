@@ -313,20 +313,45 @@ def test_lambda_lands_the_objects_of_its_trigger_once(function, bucket, queue, r
     assert (ids(remote), len(letters(remote)), queue.sizes()) == (list(range(12)), 1, (0, 6))
 
 
+@pytest.mark.parametrize("options", [[], ["--key", "id"], ["--metadata"], ["--drop", "secret"]])
+def test_objects_with_no_rows_are_fetched_once(alluvium, s3, bucket, table, options):
+    empty = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table({"id": pyarrow.array([], pyarrow.int64())}), empty)
+    for key, body in {
+        "a.csv": b"id\n",
+        "b.parquet": empty.getvalue(),
+        "c.json": b"\n",
+        "d.gz": gzip.compress(b""),
+    }.items():
+        bucket.put(key, body)
+    alluvium.ingest(bucket, table, "--drain", *options)
+    bucket.put("e.parquet", parquet([{"id": 0, "secret": "x"}]))
+    alluvium.ingest(bucket, table, "--drain", *options)
+    s3.take()
+    alluvium.ingest(bucket, table, "--drain", *options)
+    assert (ids(table), letters(table), bucket.gets(s3)) == ([0], [], [])
+    assert ("secret" in rows(table)[0]) != ("--drop" in options)
+
+
 def write_files(folder, numbers):
     folder.mkdir(exist_ok=True)
     for number in numbers:
         (folder / f"n{number}.json").write_bytes(lines([{"id": number}]))
 
 
+def txn_names(table):
+    """A wide number's two halves count as one."""
+    return {txn["appId"].split("#")[0] for txn in actions(table, "txn")}
+
+
 def test_many_files_go_in_the_ledger_and_are_not_read_again(alluvium, tmp_path, table):
     folder = tmp_path / "in"
     write_files(folder, range(1500))
     alluvium.ingest(folder, table)
-    names = {txn["appId"] for txn in actions(table, "txn")}
+    names = txn_names(table)
     write_files(folder, range(1500, 1700))
     alluvium.ingest(folder, table)
-    assert {txn["appId"] for txn in actions(table, "txn")} == names and len(names) < 500
+    assert txn_names(table) == names and len(names) < 500
     assert alluvium.ingest(folder, table)["commits"] == 0
 
     with (folder / "n1600.json").open("ab") as file:
@@ -336,6 +361,16 @@ def test_many_files_go_in_the_ledger_and_are_not_read_again(alluvium, tmp_path, 
     (folder / "n1002.json").touch()
     alluvium.ingest(folder, table)
     assert ids(table) == list(range(1702))
+
+
+def test_a_vacuum_keeps_the_ledger_and_deletes_its_past(alluvium, tmp_path, table):
+    for end in (1000, 1010, 1020):
+        write_files(tmp_path / "in", range(end - 10 if end > 1000 else 0, end))
+        alluvium.ingest("in", table)
+    before = len(list(table.rglob("ledger-*")))
+    alluvium.run("vacuum", table, "--retain", "0s", "--force")
+    assert len(list(table.rglob("ledger-*"))) < before
+    assert (alluvium.ingest("in", table)["commits"], count(table)) == (0, 1020)
 
 
 def test_runs_that_race_over_many_files_land_each_once(alluvium, tmp_path, table):

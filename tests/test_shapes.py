@@ -2,7 +2,11 @@
 
 import gzip
 import json
+from datetime import date
+from decimal import Decimal
 
+import pyarrow
+import pyarrow.parquet
 import pytest
 from support.bucket import through_sns
 from support.program import lines, numbered
@@ -78,6 +82,15 @@ def test_a_dms_load_with_its_op_column_loses_to_the_changes(alluvium, tmp_path, 
     assert pairs(table) == [(1, "new"), (3, "old")]
 
 
+def test_dms_parquet_files_keep_their_types(alluvium, tmp_path, table):
+    row = {"id": 1, "day": date(2025, 3, 1), "price": Decimal("1.50"), "bytes": b"\xff"}
+    changes = [{"Op": "I", **row}, {"Op": "I", **row, "id": 2}, {"Op": "D", "id": 2}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(changes), tmp_path / "a.parquet")
+    alluvium.ingest("a.parquet", table, *DMS)
+    assert [{name: value for name, value in it.items() if name[0] != "_"} for it in rows(table)] == [row]
+    assert types(table)["price"] == "decimal(3,2)"
+
+
 def dynamodb(name, millis, number, **image):
     keys = {"id": {"N": str(number)}}
     change = {"ApproximateCreationDateTime": 1740816000000 + millis, "Keys": keys, "SizeBytes": 9}
@@ -88,7 +101,8 @@ def dynamodb(name, millis, number, **image):
 def test_dynamodbs_typed_values_become_plain_ones(alluvium, table):
     image = {
         "s": {"S": "007"},
-        "n": {"N": "-1.5"},
+        "n": {"N": "-.5"},
+        "wide": {"N": "9" * 38},
         "yes": {"BOOL": True},
         "none": {"NULL": True},
         "ss": {"SS": ["a"]},
@@ -96,7 +110,16 @@ def test_dynamodbs_typed_values_become_plain_ones(alluvium, table):
         "m": {"M": {"l": {"L": [{"M": {"S": {"S": "x"}}}]}}},
     }
     alluvium.land([dynamodb("INSERT", 0, 1, **image), dynamodb("INSERT", 0, 2, s="bare")], table, *DYNAMODB)
-    expected = {"id": 1, "s": "007", "n": -1.5, "yes": True, "ss": ["a"], "ns": [1, 2], "m": {"l": [{"S": "x"}]}}
+    expected = {
+        "id": 1,
+        "s": "007",
+        "n": -0.5,
+        "wide": 10**38 - 1,
+        "yes": True,
+        "ss": ["a"],
+        "ns": [1, 2],
+        "m": {"l": [{"S": "x"}]},
+    }
     assert [{name: row[name] for name in expected} for row in rows(table)] == [expected]
     assert ["DynamoDB type" in letter["error"] for letter in letters(table)] == [True]
 

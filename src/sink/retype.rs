@@ -40,15 +40,17 @@ pub async fn rewrite(table: &mut Table, budgets: &Budgets) -> Result<()> {
 }
 
 impl TableWriter {
-    /// Whether a flush that makes this of the table cannot land before its rewrite. A key or a partition's value cannot
-    /// be rescued, and without deletion vectors each flush would replace the files that are being copied.
+    /// Whether a flush that makes this of the table cannot land before its rewrite. A key, a partition's value or a
+    /// rank cannot be rescued, and without deletion vectors each flush would replace the files that are being copied.
     pub(super) fn must_wait(&self, wanted: &Definition) -> bool {
         if !self.rewrites || self.table.layout().is_none() || !wanted.awaits_rewrite() {
             return false;
         }
         let sources = wanted.partitions.iter().filter_map(|partition| Some(partition.derivation.as_ref()?.of.clone()));
         let names = wanted.keying.key.iter().chain(wanted.partitions.iter().map(|partition| &partition.column));
-        let mut needed = names.map(|name| vec![name.clone()]).chain(sources);
+        let order =
+            self.options.decode.order_by.iter().filter_map(|name| Some(&Column::named(&wanted.columns, name)?.name));
+        let mut needed = names.chain(order).map(|name| vec![name.clone()]).chain(sources);
         needed.any(|path| Column::at(&wanted.columns, &path).is_some_and(|it| it.notes.wanted_type.is_some()))
             || (!wanted.keying.key.is_empty() && !self.keys.settings.uses_deletion_vectors(wanted))
     }

@@ -5,7 +5,7 @@
 
 mod segment;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -29,6 +29,7 @@ const FILE_FIELDS: [FileField; 7] = [
     FileField::Replacements,
     FileField::Finished,
 ];
+const OWN_BITS: i64 = (1 << 31) - 1;
 const ABSENT: i64 = i64::MIN;
 
 #[derive(Clone, Default)]
@@ -116,6 +117,17 @@ pub(super) async fn paths_of(store: &Store, manifest: i64) -> Result<Vec<String>
 /// A manifest's name is odd, and a segment's even.
 pub(super) fn manifest_in(name: &str) -> Option<i64> {
     i64::from_str_radix(name.strip_prefix("ledger-")?.strip_suffix(".bin")?, 16).ok().filter(|name| name % 2 == 1)
+}
+
+/// A manifest's name has random bits of its own, and above them those of the one that it was made from.
+fn name_after(base: i64, random: i64) -> i64 {
+    (((base >> 1) & OWN_BITS) << 32) | ((random & OWN_BITS) << 1) | 1
+}
+
+/// Those of the `old` manifests that one of the `young` may have replaced. A listing is enough to tell.
+pub(super) fn replaced(old: Vec<i64>, young: Vec<i64>) -> impl Iterator<Item = i64> {
+    let bases = HashSet::<_>::from_iter(young.into_iter().map(|name| name >> 32));
+    old.into_iter().filter(move |name| bases.contains(&((name >> 1) & OWN_BITS)))
 }
 
 impl Ledger {
@@ -220,7 +232,7 @@ impl Ledger {
             (next.segments.iter().flat_map(|it| [it.name.to_be_bytes(), it.bytes.to_be_bytes()]), Vec::new());
         segment::write(&mut out, SEGMENTS, &Vec::from_iter(listed).concat())?;
         next.recent.iter().try_for_each(|(id, value)| segment::write(&mut out, *id, value))?;
-        next.manifest = name() | 1;
+        next.manifest = name_after(self.manifest, name());
         store.put(&path(next.manifest), out.into()).await.map(|()| next)
     }
 }

@@ -196,15 +196,23 @@ impl Table {
     /// The files of the ledgers as they are, and as they were at the cutoff.
     async fn needed_by_ledgers(&self, notes: &[StoredObject], cutoff: Timestamp) -> Result<Vec<String>> {
         let is_pointer = |(id, _): &(&AppId, _)| matches!(id, AppId::Source(_, SourceId::Ledger));
-        let mut manifests = Vec::from_iter(
+        let manifests = Vec::from_iter(
             self.positions().iter().filter(is_pointer).map(|(_, manifest)| *manifest).filter(|it| *it != 0),
         );
         let listed = notes.iter().filter_map(|note| Some((note.modified, ledger::manifest_in(name(note))?)));
-        let has_changed = listed.clone().any(|(time, _)| time >= cutoff);
-        manifests.extend(listed.filter(|(time, _)| has_changed && *time < cutoff).max().map(|(_, manifest)| manifest));
+        let [old, young] = [true, false].map(|is_old| {
+            listed.clone().filter(|(time, _)| (*time < cutoff) == is_old).map(|(_, name)| name).collect()
+        });
         let mut paths = Vec::new();
         for manifest in manifests {
             paths.extend(ledger::paths_of(self.store(), manifest).await?);
+        }
+        for manifest in ledger::replaced(old, young) {
+            match ledger::paths_of(self.store(), manifest).await {
+                // Another vacuum, with a later cutoff, has deleted it.
+                Err(_) if self.store().head(&ledger::path(manifest)).await?.is_none() => {}
+                found => paths.extend(found?),
+            }
         }
         Ok(paths)
     }

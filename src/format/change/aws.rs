@@ -5,6 +5,7 @@
 use bytes::Bytes;
 use serde_json::json;
 
+use super::connect::Shape;
 use crate::json::{Member, Number, Object, integer, items, member, members, quote, string};
 use crate::model::{MAX_DEPTH, TimeUnit};
 use crate::schema::time;
@@ -120,6 +121,11 @@ fn dms_row(fields: &[Member], file: &str) -> Result<Translated, String> {
     Ok(Translated::Event(Event { op, before, after, micros, ..Event::default() }.spell(), None))
 }
 
+/// That of the rows in a file of DMS's.
+pub fn without_op(shape: &Shape) -> Shape {
+    Shape::of_columns(shape.columns.iter().filter(|column| column.field() != "Op").cloned().collect())
+}
+
 /// A file of changes is named as `20250301-080000123.csv` is, and may be announced after a later one.
 fn time_in_name(file: &str) -> Option<i64> {
     let time = chrono::NaiveDateTime::parse_from_str(file.get(..18)?, "%Y%m%d-%H%M%S%3f").ok()?;
@@ -179,7 +185,10 @@ fn untyped(value: &[u8], depth: usize) -> Result<Vec<u8>, String> {
     let fields = members(value).ok().filter(|_| depth <= MAX_DEPTH).ok_or(UNTYPED)?;
     let [Member { name, value, .. }] = &fields[..] else { return Err(UNTYPED.to_owned()) };
     let number = |json: &[u8]| {
-        Ok(string(json).and_then(|text| Some(Number::in_string(text.as_bytes())?.text.to_vec())).ok_or(UNTYPED)?)
+        let text = string(json).ok_or(UNTYPED)?;
+        let text =
+            if text.trim_start_matches('-').starts_with('.') { text.replacen('.', "0.", 1).into() } else { text };
+        Ok(Number::in_string(text.as_bytes()).ok_or(UNTYPED)?.text.to_vec())
     };
     let each = |convert: &dyn Fn(&[u8]) -> Result<Vec<u8>, String>| {
         let items = items(value).ok_or(UNTYPED)?.into_iter().map(convert).collect::<Result<Vec<_>, _>>()?;

@@ -18,7 +18,7 @@ use super::keying::keying;
 use super::keys::{Keys, Reader, abandoned_key};
 use super::rows::Decoding;
 use super::values::Seen;
-use super::{Action, Destination, Events, keyless, mongo};
+use super::{Action, Destination, Events, cells, keyless, mongo};
 use crate::format::{Certainty, Remark, Retry};
 use crate::merge::{Change, ChangeBatch, Dialect, Op, TypedRow, Wanted};
 use crate::model::{Column, KeyHash, Keying, Logged, Order, Rank, Style, Type, fold_name, fold_names};
@@ -250,6 +250,7 @@ async fn key_events(
 
 /// Settles the table's key, and adds the deletes that follow from it.
 fn with_key(mut events: Events, mut table: Destination) -> Result<(Events, Arc<Destination>)> {
+    cells::keep_texts(&mut events, &table.columns);
     if let Some(relation) = events.relation().cloned() {
         table.keying = table.keying_of(&relation)?;
         events = table.prepare(events, &relation)?;

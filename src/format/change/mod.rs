@@ -5,6 +5,7 @@
 //! decoded into columns, and keys are hashed.
 
 mod aws;
+mod cells;
 mod chunks;
 mod connect;
 mod debezium;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::aws::Translated;
-use super::connect::Shapes;
+use super::aws::{Translated, without_op};
+use super::connect::{Shape, Shapes};
 use super::debezium::{self, Message};
 use super::direct::Relations;
 use super::{Body, ChangeEvent, Connector, Route, Sent, Verb};
@@ -62,8 +62,8 @@ impl Parser {
         let batch = Arc::new(batch);
         let events = Vec::with_capacity(batch.messages.len());
         let parsed = Parsed { batch: batch.clone(), events, copied_bytes: 0, heartbeat: None };
-        let (by_topic, debezium, by_value) = Default::default();
-        let mut sink = Parsing { parser: self, parsed, before: first, by_topic, debezium, by_value };
+        let (by_topic, debezium, by_value, row_shape) = Default::default();
+        let mut sink = Parsing { parser: self, parsed, before: first, by_topic, debezium, by_value, row_shape };
         let mut unpacker = Unpacker::new(&self.options);
         for index in 0..batch.messages.len() {
             let place = Place::of(&batch, index);
@@ -89,6 +89,8 @@ struct Parsing<'a> {
     by_topic: Arc<Route>,
     debezium: debezium::Reader,
     by_value: foldhash::HashMap<Vec<u8>, Arc<Route>>,
+    /// For a batch of one of DMS's Parquet files.
+    row_shape: Option<Arc<Shape>>,
 }
 
 impl Parsing<'_> {
@@ -192,7 +194,13 @@ impl Sink for Parsing<'_> {
             }
         };
         let Some(event) = self.parsed.events.last_mut() else { return Ok(()) };
-        let heartbeat = match self.debezium.read(event, place.provenance.topic, shapes) {
+        let message = self.debezium.read(event, place.provenance.topic, shapes);
+        if let Some(shape) =
+            place.shape.filter(|_| options.dialect.is_some() && place.layout.is_some_and(|it| it.rows.is_some()))
+        {
+            event.shape = Some(self.row_shape.get_or_insert_with(|| Arc::new(without_op(shape))).clone());
+        }
+        let heartbeat = match message {
             Ok(Message::Change(route)) => {
                 route.into_iter().for_each(|route| event.route = route);
                 return Ok(());

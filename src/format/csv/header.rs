@@ -52,11 +52,14 @@ fn rows(sample: &[u8], delimiter: u8, has_more: bool) -> impl Iterator<Item = Ro
     all.filter(|row| row.filled() > 0)
 }
 
+fn starts_as_number(cell: &[u8]) -> bool {
+    cell.iter().take(2).any(u8::is_ascii_digit)
+}
+
 /// Whether the first row has a word above a column of numbers or dates.
 fn stands_out(rows: &[Row]) -> bool {
     let Some((first, rest)) = rows.split_first() else { return false };
-    let has_digit =
-        |row: &&Row, index: usize| row.cells.get(index).is_some_and(|it| it.iter().take(2).any(u8::is_ascii_digit));
+    let has_digit = |row: &&Row, index: usize| row.cells.get(index).is_some_and(|it| starts_as_number(it));
     (0..first.cells.len()).any(|index| {
         !is_nothing(&first.cells[index], false)
             && !has_digit(&first, index)
@@ -82,6 +85,15 @@ fn judge(rows: &[Row]) -> Option<(usize, (usize, usize))> {
     while header > 0 && !rows[header].follows_empty_row && rows[header - 1].filled() > 1 && !stands_out(&rows[header..])
     {
         header -= 1;
+    }
+    // A title may by chance have as many cells as the header.
+    while let [title, next, ..] = &rows[header..]
+        && (next.follows_empty_row || title.cells[0].starts_with(b"#"))
+        && next.filled() == width
+        && !next.cells.iter().any(|cell| starts_as_number(cell))
+        && stands_out(&rows[header + 1..])
+    {
+        header += 1;
     }
     Some((
         header,
@@ -126,10 +138,14 @@ pub fn header(sample: &[u8], has_more: bool, hints: &Hints) -> Result<Option<(Cs
     };
     let mut columns = Vec::from_iter((0..head.cells.len()).map(column));
     let names = names(&head.cells);
+    // Some look like numbers with points between their thousands.
+    let is_address = |cell: &&[u8]| std::str::from_utf8(cell).is_ok_and(|it| it.parse::<std::net::Ipv4Addr>().is_ok());
     names
         .iter()
         .zip(&mut columns)
-        .filter(|(name, _)| hints.texts.contains(&fold_name(name)))
+        .filter(|(name, cells)| {
+            hints.texts.contains(&fold_name(name)) || (!cells.is_empty() && cells.iter().all(is_address))
+        })
         .for_each(|(_, it)| *it = vec![b"text"]);
     let kinds = kinds(&names, &columns, delimiter, hints)?;
     let is_value = |(cell, kind): (&Vec<u8>, &CellKind)| match kind {
@@ -139,7 +155,10 @@ pub fn header(sample: &[u8], has_more: bool, hints: &Hints) -> Result<Option<(Cs
     };
     let is_year = |cell: &Vec<u8>| matches!(&cell[..], [b'1', b'9', _, _] | [b'2', b'0', _, _]);
     if head.cells.iter().zip(&kinds).enumerate().any(|(index, it)| is_value(it) && (index == 0 || !is_year(it.0))) {
-        return Err("starts with values, and has no header; add a first line that names its columns".to_owned());
+        return Err(
+            "starts with values, and has no header; add a first line that names its columns, or check --delimiter"
+                .to_owned(),
+        );
     }
     let fields =
         names.into_iter().zip(kinds).map(|(name, kind)| CsvField { quoted: quote(&name), name, kind }).collect();

@@ -5,12 +5,13 @@ mod header;
 
 use std::ops::Range;
 
+use bytes::Bytes;
 use csv_core::{ReadRecordResult, Reader, ReaderBuilder};
 use memchr::{memchr, memchr2, memchr3};
 
 pub use self::cell::is_nothing;
 pub use self::header::{Hints, SAMPLE_BYTES, header};
-use crate::json::Object;
+use crate::json::{Object, members};
 use crate::model::{Column, CsvHeader, Type};
 
 /// The first record's span, without the empty lines before it. `None` if it may go on, and the text `has_more`.
@@ -123,5 +124,22 @@ impl Cells {
             record.push(&field.quoted, &json);
         }
         record.finish().into()
+    }
+
+    /// A row that was spelled from these cells, with some of them as text. A value that a rule has changed stays.
+    pub fn as_written(&self, row: &[u8], header: &CsvHeader, fields: &[usize]) -> Option<Bytes> {
+        let mut record = Object::default();
+        for member in members(row).ok()? {
+            let written = fields.iter().find(|index| header.fields[**index].name == member.name).and_then(|index| {
+                let cell =
+                    self.iter().nth(*index).map(|cell| if header.is_spaced { cell::unspaced(cell) } else { cell })?;
+                let [mut guessed, mut text] = [Vec::new(), Vec::new()];
+                cell::spell(cell, header.fields[*index].kind, None, &mut guessed);
+                cell::spell(cell, header.fields[*index].kind, Some(true), &mut text);
+                (guessed == member.value).then_some(text)
+            });
+            record.push(member.quoted, written.as_deref().unwrap_or(member.value));
+        }
+        Some(record.finish())
     }
 }

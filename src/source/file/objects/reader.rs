@@ -130,6 +130,11 @@ impl Reader {
                     bytes -= size.min(RANGE_BYTES);
                     self.settings.meter.input_read.fetch_add(size, Relaxed);
                 }
+                // The next object may come only when this manifest has been replaced, and vacuumed.
+                Ok(()) = self.stored.changed(), if has_more => {
+                    self.stored.mark_changed();
+                    self.follow_ledger().await?;
+                }
                 else => return Ok(()),
             }
         }
