@@ -18,7 +18,7 @@ use super::keying::keying;
 use super::keys::{Keys, Reader, abandoned_key};
 use super::rows::Decoding;
 use super::values::Seen;
-use super::{Action, Destination, Events, keyless, mongo};
+use super::{Action, Destination, Events, cells, keyless, mongo};
 use crate::format::{Certainty, Remark, Retry};
 use crate::merge::{Change, ChangeBatch, Dialect, Op, TypedRow, Wanted};
 use crate::model::{Column, KeyHash, Keying, Logged, Order, Rank, Style, Type, fold_name, fold_names};
@@ -192,7 +192,7 @@ fn rank_by(column: &str, change: &mut Change) {
     change.rank.position = row.ordinal(column);
     if change.rank.position.is_none() {
         change.op = Op::Refuse(format!(
-            "its {column:?} is missing, or is no integer, date or time, so --order-by cannot rank it; give that column such a type with --schema, or set it with --transform"
+            "its {column:?} is missing, or is no number, date or time, so --order-by cannot rank it; give that column such a type with --schema, or set it with --transform"
         ));
     }
 }
@@ -250,6 +250,7 @@ async fn key_events(
 
 /// Settles the table's key, and adds the deletes that follow from it.
 fn with_key(mut events: Events, mut table: Destination) -> Result<(Events, Arc<Destination>)> {
+    cells::keep_texts(&mut events, &table.columns);
     if let Some(relation) = events.relation().cloned() {
         table.keying = table.keying_of(&relation)?;
         events = table.prepare(events, &relation)?;
@@ -298,9 +299,10 @@ impl ReadEvents {
     fn inferred(&self, made: &[(usize, Bytes)]) -> Target {
         let (mut target, options) = (self.target.clone(), &self.table.options);
         let own = self.events.iter().zip(self.actions.iter()).filter_map(|(event, action)| {
-            event.row_for(action, options).ok()?.or_else(|| Some(Vec::from(event.spelled_whole(action)?).into()))
+            let row = event.row_for(action, options).ok()?;
+            Some((row.or_else(|| Some(Vec::from(event.spelled_whole(action)?).into()))?, event.batch.origin.layout()))
         });
-        own.for_each(|row| _ = target.observe(&row));
+        own.for_each(|(row, layout)| _ = target.observe_in(&row, layout));
         target.infer(made.iter().map(|(_, row)| &row[..]));
         target
     }
