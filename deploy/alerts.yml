@@ -1,5 +1,5 @@
 # Prometheus alert rules for `alluvium ingest --metrics` and `alluvium run`, scraped as the job "alluvium".
-# The times suit the default flush interval of a minute. See docs/monitoring.md.
+# The times suit the default flush interval of a minute. See docs/operating/monitoring.md.
 groups:
   - name: alluvium
     rules:

@@ -1,4 +1,4 @@
-"""Has Trino read, compact and vacuum our tables between runs, and Spark read their files. See docs/tables.md.
+"""Has Trino read, compact and vacuum our tables between runs, and Spark read their files. See docs/tables/engines.md.
 
 The tables are on MinIO, since Trino does not commit to a folder.
 """

@@ -3,7 +3,7 @@
 //! The crate exists for its programs. Everything but their entry points is private.
 //!
 //! Messages go from a `source` through `format`, and if they have keys through `merge`, to the `sink`.
-//! `pipeline` joins the stages. See docs/architecture.md.
+//! `pipeline` joins the stages. See docs/internals/architecture.md.
 
 mod cli;
 mod delta;

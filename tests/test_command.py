@@ -132,6 +132,6 @@ def test_getting_started_works_as_it_is_written(alluvium):
 
 
 def test_the_recovery_from_bad_messages_works_as_it_is_written(alluvium):
-    run_page(alluvium, "docs/recovery.md", bool)
+    run_page(alluvium, "docs/operating/dead-letters.md", bool)
     table = alluvium.folder / "lake/sales"
     assert ([row["total"] for row in rows(table)], letters(table)) == ([9.5, 3.0, 4.5], [])

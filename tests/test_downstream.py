@@ -145,7 +145,7 @@ def test_the_manuals_queries_give_a_row_as_of_a_time_and_its_ranges(alluvium, ta
     steps = [("c", 1, "a"), ("c", 2, "x"), ("u", 1, "b"), ("d", 1, None), ("c", 1, "c")]
     events = [change(op, {"id": key, "status": status}, lsn, **at(lsn * 86_400)) for lsn, (op, key, status) in enumerate(steps)]
     alluvium.land(events, table, *CDC, "--history", history := tmp_path / "history")
-    as_of, ranges = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/downstream.md").read_text(), re.S)[:2]
+    as_of, ranges = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/tables/downstream.md").read_text(), re.S)[:2]
 
     def run(text):
         return query(history, text.replace("orders_history", "t")).to_pylist()

@@ -14,7 +14,7 @@ use super::log::{Protocol, notes, schema};
 use crate::model::{Column, Derivation, Hashed, Keying, Partition, Recipe, Type, fold_name};
 use crate::runtime::World;
 
-/// The version of everything that Alluvium stores beyond plain Delta. See docs/format.md.
+/// The version of everything that Alluvium stores beyond plain Delta. See docs/internals/format.md.
 const FORMAT_VERSION: u32 = 2;
 /// What does not parse cannot say which format it is in.
 pub const DAMAGED_OR_LATER: &str = "is damaged and must be restored, or needs a later Alluvium";

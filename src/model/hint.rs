@@ -1,4 +1,4 @@
-//! Signs that a mirror has rows which its database does not. A stored format; see docs/format.md.
+//! Signs that a mirror has rows which its database does not. A stored format; see docs/internals/format.md.
 
 use serde::{Deserialize, Serialize};
 

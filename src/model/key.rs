@@ -78,7 +78,7 @@ pub enum Style {
     Documents,
 }
 
-/// A key's values, hashed. Delete markers store it; see docs/format.md.
+/// A key's values, hashed. Delete markers store it; see docs/internals/format.md.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct KeyHash(pub u128);
 

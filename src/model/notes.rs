@@ -1,4 +1,4 @@
-//! What is remembered of a column beyond its Delta schema. A stored format; see docs/format.md.
+//! What is remembered of a column beyond its Delta schema. A stored format; see docs/internals/format.md.
 
 use serde::{Deserialize, Serialize};
 

@@ -1,4 +1,4 @@
-//! A table's `txn` actions as a person would name them. See docs/format.md.
+//! A table's `txn` actions as a person would name them. See docs/internals/format.md.
 
 use std::collections::BTreeMap;
 

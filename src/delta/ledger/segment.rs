@@ -1,4 +1,4 @@
-//! A ledger's records, and the sorted files that hold most of them. A stored format; see docs/format.md.
+//! A ledger's records, and the sorted files that hold most of them. A stored format; see docs/internals/format.md.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, BufWriter, Read, Seek, Write};

@@ -1,5 +1,5 @@
 //! A commit's note: what must be decided together with its rows. A stored format; see
-//! docs/format.md.
+//! docs/internals/format.md.
 
 use anyhow::{Context, Result, ensure};
 use base64::Engine;

@@ -1,4 +1,4 @@
-//! Columns' notes as a table property. A stored format; see docs/format.md.
+//! Columns' notes as a table property. A stored format; see docs/internals/format.md.
 //!
 //! They are kept out of the schema, where readers would show them, and where an array's items have no metadata.
 

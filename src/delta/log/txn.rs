@@ -1,4 +1,4 @@
-//! Positions as `txn` actions whose versions never fall or expire. A stored format; see docs/format.md.
+//! Positions as `txn` actions whose versions never fall or expire. A stored format; see docs/internals/format.md.
 //!
 //! Trino's checkpoints keep a `txn`'s greatest version, not its last. So each half of a number has an action
 //! of its own, with a count of its writes in the version's high bits.

@@ -1,4 +1,4 @@
-//! How markers are stored: in notes, and in segment files. A stored format; see docs/format.md.
+//! How markers are stored: in notes, and in segment files. A stored format; see docs/internals/format.md.
 //!
 //! A few are kept in their commit's note. Checkpoints drop notes, so at each one, and whenever they
 //! are many, those since the last time go into a segment file. Each segment lists the earlier ones

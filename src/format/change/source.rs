@@ -1,6 +1,6 @@
 //! An event's `source` block: its table, its time, and its place in its database's log.
 //!
-//! Positions are a stored format; see docs/format.md.
+//! Positions are a stored format; see docs/internals/format.md.
 
 use crate::json::{Number, integer, string};
 use crate::model::{BINLOG_FILE_BITS, Logged, Timestamp};

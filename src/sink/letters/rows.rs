@@ -1,4 +1,4 @@
-//! Dead letters as the rows of their table. A stored format; see docs/format.md.
+//! Dead letters as the rows of their table. A stored format; see docs/internals/format.md.
 
 use std::sync::Arc;
 

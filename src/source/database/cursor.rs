@@ -1,4 +1,4 @@
-//! How far a database has been read, as `txn` actions. A stored format; see docs/format.md.
+//! How far a database has been read, as `txn` actions. A stored format; see docs/internals/format.md.
 
 use std::sync::Arc;
 

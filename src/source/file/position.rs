@@ -1,4 +1,4 @@
-//! A file's position among the table's. A stored format; see docs/format.md.
+//! A file's position among the table's. A stored format; see docs/internals/format.md.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::Metadata;

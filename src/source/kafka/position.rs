@@ -1,4 +1,4 @@
-//! A partition's position as `txn` actions. A stored format; see docs/format.md.
+//! A partition's position as `txn` actions. A stored format; see docs/internals/format.md.
 
 use std::sync::Arc;
 

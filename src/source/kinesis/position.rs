@@ -1,4 +1,4 @@
-//! A stream's positions as `txn` actions. A stored format; see docs/format.md.
+//! A stream's positions as `txn` actions. A stored format; see docs/internals/format.md.
 
 use std::cmp::Ordering;
 use std::collections::BTreeSet;

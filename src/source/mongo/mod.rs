@@ -24,7 +24,7 @@ use crate::model::{Engine, Relation};
 /// Two replies of the greatest size.
 const REPLY_BYTES: usize = 32 << 20;
 
-/// A stored format; see docs/format.md.
+/// A stored format; see docs/internals/format.md.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct State {

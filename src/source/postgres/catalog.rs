@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::types::{TypeRow, Types};
 use crate::model::Field;
 
-/// What is remembered of a table. A stored format; see docs/format.md.
+/// What is remembered of a table. A stored format; see docs/internals/format.md.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Table {

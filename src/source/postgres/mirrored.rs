@@ -12,7 +12,7 @@ use crate::format::Route;
 use crate::format::postgres::SentColumn;
 use crate::model::{Engine, Relation};
 
-/// A stored format; see docs/format.md.
+/// A stored format; see docs/internals/format.md.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Mirrored {

@@ -42,7 +42,7 @@ pub struct Names {
     pub publication: Option<String>,
 }
 
-/// A stored format; see docs/format.md.
+/// A stored format; see docs/internals/format.md.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct State {
