@@ -49,7 +49,11 @@ def race(suffix: str, least: float) -> None:
     def peer(name: str) -> Run:
         return append.land([sys.executable, peers.__file__, name, source, TABLE], CLICKS)
 
-    ways = {"Alluvium": ours, "pyarrow + deltalake": lambda: peer("pyarrow + deltalake"), "Polars": lambda: peer("Polars")}
+    ways = {
+        "Alluvium": ours,
+        "pyarrow + deltalake": lambda: peer("pyarrow + deltalake"),
+        "Polars": lambda: peer("Polars"),
+    }
     seconds = compare(f"{source.name}: {source.stat().st_size / MIB:.0f} MiB", ways)
     ratio = min(seconds[name] for name in peers.PEERS) / seconds["Alluvium"]
     target(f"{ratio:.2f}x the faster peer (at least {least}x)", ratio >= least)
@@ -119,6 +123,8 @@ def landed_files() -> None:
             grow(min(30_000, landed - count))
         title = f"{NEW_FILES:,} new files beside {landed:,} that have landed"
         seconds.append(compare(title, {"Alluvium": lambda: grow(NEW_FILES)}, rounds=3)["Alluvium"])
-    target(f"ten times the files take {seconds[1] / seconds[0]:.1f}x as long (at most 10x)", seconds[1] <= 10 * seconds[0])
+    target(
+        f"ten times the files take {seconds[1] / seconds[0]:.1f}x as long (at most 10x)", seconds[1] <= 10 * seconds[0]
+    )
     target(f"the most held is {max(peaks):.0f} MiB (at most 128)", max(peaks) <= 128)
     shutil.rmtree(folder)

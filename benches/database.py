@@ -90,11 +90,20 @@ def copying(server: Postgres) -> None:
     target(f"{times:.2f}x as fast as DuckDB's scanner into write_deltalake (at least 1.1x)", times >= 1.1)
 
 
+def verifying(server: Postgres) -> None:
+    ways = {"the copy": lambda: copy(server), "verify": lambda: run([ALLUVIUM, "verify", server.url(), TABLE])}
+    seconds = compare(f"Verifying {ROWS:,} rows", ways, rounds=3)
+    times = seconds["verify"] / seconds["the copy"]
+    target(f"{times:.2f}x as long as their copy (at most 1.5x)", times <= 1.5)
+
+
 def streaming(server: Postgres) -> None:
     before = WORK / "before"
     shutil.rmtree(before, ignore_errors=True)
     shutil.copytree(TABLE, before)
-    execute(server, "create publication every for all tables", "select pg_copy_logical_replication_slot('mirror', 'start')")
+    execute(
+        server, "create publication every for all tables", "select pg_copy_logical_replication_slot('mirror', 'start')"
+    )
     end = update(server)
 
     def rewind() -> None:
@@ -122,6 +131,7 @@ def speed() -> None:
     with postgres(**SETTINGS) as server:
         execute(server, ORDERS, "vacuum freeze analyze orders", "checkpoint")
         copying(server)
+        verifying(server)
         streaming(server)
 
 
@@ -147,6 +157,8 @@ def through_debezium() -> None:
                 time.sleep(0.05)
             captured = time.perf_counter() - started
             types = ["--key", "id", "--schema", "total decimal(12,2)", "--decimals", "base64"]
-            landed = check(server, run([ALLUVIUM, "ingest", folder / f"{name}.jsonl", TABLE, "--cdc", "debezium", *types]))
+            landed = check(
+                server, run([ALLUVIUM, "ingest", folder / f"{name}.jsonl", TABLE, "--cdc", "debezium", *types])
+            )
             print(f"  {name:8} {captured:5.1f} s and {peak:.0f} MiB in Debezium, then {landed.seconds:.1f} s to land")
     shutil.rmtree(folder)

@@ -22,7 +22,6 @@ class Writer:
 
 
 def main() -> None:
-    
 
     settings = json.loads(sys.argv[1])
     os.environ["JAVA_HOME"] = str(Path(shutil.which("java") or "").resolve().parents[1])

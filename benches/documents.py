@@ -91,7 +91,9 @@ def streaming(client: Client, url: str) -> None:
     update(client)
 
     def only_read() -> Run:
-        return run([sys.executable, ROOT / "benches/peers.py", "change stream", url, f"{start.time},{start.inc + 1},{UPDATES}"])
+        return run(
+            [sys.executable, ROOT / "benches/peers.py", "change stream", url, f"{start.time},{start.inc + 1},{UPDATES}"]
+        )
 
     def land() -> Run:
         shutil.rmtree(TABLE)
@@ -111,7 +113,10 @@ def fetched(url: str, folder: Path) -> None:
         for path in (path for path in (WORK / "before").rglob("*") if path.is_file()):
             servers.client("s3", port).upload_file(str(path), servers.BUCKET, f"t/{path.relative_to(WORK / 'before')}")
         environment = os.environ | servers.SEALED | {"AWS_ENDPOINT_URL_S3": proxy.url}
-        run([ALLUVIUM, "ingest", url, "s3://lake/t", "--drain", "--flush-messages", "10000", "--report", folder / "r"], environment)
+        run(
+            [ALLUVIUM, "ingest", url, "s3://lake/t", "--drain", "--flush-messages", "10000", "--report", folder / "r"],
+            environment,
+        )
         report = json.loads((folder / "r").read_text())
         print(
             f"  On S3, in {report['commits']} commits, they read {sum(it.read for it in proxy.take()) / MIB:.0f} MiB in"

@@ -83,7 +83,10 @@ def by_alluvium(base: Path, rows: int, *more: str | Path) -> Updating:
 def by_merge(rows: int, base: Path | None = None) -> Updating:
     events = data.file(WORK, changes.order_updates, rows)
     return update(
-        "MERGE", [sys.executable, delta_merge.__file__, events, TABLE, str(UPDATES)], base or changes.base_table(rows), rows
+        "MERGE",
+        [sys.executable, delta_merge.__file__, events, TABLE, str(UPDATES)],
+        base or changes.base_table(rows),
+        rows,
     )
 
 
@@ -148,13 +151,19 @@ def requests(loaded: Path) -> None:
     events = data.file(WORK, changes.order_updates, ROWS)
     with tempfile.TemporaryDirectory(dir=WORK) as folder, minio(Path(folder)) as port, Proxy(port, False) as proxy:
         environment = {**os.environ, **SEALED, "AWS_ENDPOINT_URL_S3": proxy.url}
-        for name, option in [("neither", []), ("feed", ["--change-feed", "on"]), ("history", ["--history", "s3://lake/past"])]:
+        for name, option in [
+            ("neither", []),
+            ("feed", ["--change-feed", "on"]),
+            ("history", ["--history", "s3://lake/past"]),
+        ]:
             for path in (path for path in loaded.rglob("*") if path.is_file()):
                 client("s3", port).upload_file(str(path), BUCKET, f"{name}/{path.relative_to(loaded)}")
             words = [f"s3://lake/{name}", "--cdc", "debezium", "--key", "id", "--flush-messages", str(UPDATES), *option]
             run([ALLUVIUM, "ingest", events, *words], environment)
             made = proxy.take()
-            print(f"  {name:8} {dict(sorted(Counter(it.kind for it in made).items()))}, {sum(it.read for it in made) / MIB:.0f} MiB read")
+            print(
+                f"  {name:8} {dict(sorted(Counter(it.kind for it in made).items()))}, {sum(it.read for it in made) / MIB:.0f} MiB read"
+            )
 
 
 def scale() -> None:

@@ -29,7 +29,11 @@ def initiate(name: str, ports: Sequence[int]) -> None:
         members = [{"_id": index, "host": f"127.0.0.1:{port}"} for index, port in enumerate(ports)]
         client.admin.command("replSetInitiate", {"_id": name, "members": members})
         deadline = time.monotonic() + START_SECONDS
-        while not client.admin.command("hello")["isWritablePrimary"]:
+        # Any member may win.
+        while not (hello := client.admin.command("hello"))["isWritablePrimary"] and hello.get("primary") in (
+            None,
+            hello.get("me"),
+        ):
             if time.monotonic() > deadline:
                 raise RuntimeError("MongoDB elected no primary")
             time.sleep(0.05)

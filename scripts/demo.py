@@ -134,6 +134,8 @@ def mirror(cloud: Cloud) -> None:
                 worker.terminate()
         cloud.alluvium("show s3://lake/live/public/plans")
         cloud.alluvium(ingest.replace("ingest", "detach"))
+
+
 def bill(cloud: Cloud) -> None:
     heading("The bill: each run above priced its own requests. This is a month of 200 messages a second")
     cloud.alluvium("plan --rate 200 --size 1KiB --freshness 2m")

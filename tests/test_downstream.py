@@ -102,7 +102,11 @@ def test_the_feed_and_the_history_have_each_change_once_through_kills_and_confli
     assert in_order(history_of(history)) == in_order(expected)
     assert [it[1] for it in history_of(history)] == sorted(it[1] for it in expected)
     last = {row["id"]: (row["n"], op == "delete") for op, _, row in expected if op != "delete" or "mark" in options}
-    gone = set() if "mark" in options else {key for key, op in {it[2]["id"]: it[0] for it in expected}.items() if op == "delete"}
+    gone = (
+        set()
+        if "mark" in options
+        else {key for key, op in {it[2]["id"]: it[0] for it in expected}.items() if op == "delete"}
+    )
     found = {row["id"]: (row["n"], row.get("_deleted", False)) for row in rows(table)}
     assert found == {key: value for key, value in last.items() if key not in gone} and len(found) == len(rows(table))
 
@@ -121,7 +125,9 @@ def test_the_feed_raises_only_the_writers_protocol_and_can_be_switched(alluvium,
 def test_appends_and_another_engines_table_with_a_feed_are_taken(alluvium, table, tmp_path):
     alluvium.land([{"id": 1}], tmp_path / "appended", *FEED)
     assert changes_of(tmp_path / "appended", 0) == [("insert", {"id": 1})]
-    write_deltalake(table, pyarrow.table({"id": [1, 2], "n": [0, 0]}), configuration={"delta.enableChangeDataFeed": "true"})
+    write_deltalake(
+        table, pyarrow.table({"id": [1, 2], "n": [0, 0]}), configuration={"delta.enableChangeDataFeed": "true"}
+    )
     alluvium.land([{"id": 1, "n": 1}], table, "--key", "id")
     assert_feed_rebuilds_every_version(table)
     assert "_change_type" in alluvium.land([{"_change_type": 1}], tmp_path / "appended", code=1)["log"]
@@ -133,7 +139,11 @@ def test_a_rewrite_is_an_update_of_every_row_and_the_history_takes_the_new_colum
     alluvium.land([{"id": 0, "n": 0.5, "old": "b", "o": {"b": 2}}], table, *options)
     alluvium.run("rewrite", table, "--rename", "old=new")
     found = changes_of(table, delta(table).version())
-    assert sorted((row["n"], row["new"]) for kind, row in found if kind == "update_postimage") == [(0.5, "b"), (1, "a"), (2, "a")]
+    assert sorted((row["n"], row["new"]) for kind, row in found if kind == "update_postimage") == [
+        (0.5, "b"),
+        (1, "a"),
+        (2, "a"),
+    ]
     first = delta(table).version() + 1
     alluvium.land([{"id": 1, "n": 1.5, "new": "c"}], table, *options)
     assert_feed_rebuilds_every_version(table, first)
@@ -143,7 +153,10 @@ def test_a_rewrite_is_an_update_of_every_row_and_the_history_takes_the_new_colum
 
 def test_the_manuals_queries_give_a_row_as_of_a_time_and_its_ranges(alluvium, table, tmp_path):
     steps = [("c", 1, "a"), ("c", 2, "x"), ("u", 1, "b"), ("d", 1, None), ("c", 1, "c")]
-    events = [change(op, {"id": key, "status": status}, lsn, **at(lsn * 86_400)) for lsn, (op, key, status) in enumerate(steps)]
+    events = [
+        change(op, {"id": key, "status": status}, lsn, **at(lsn * 86_400))
+        for lsn, (op, key, status) in enumerate(steps)
+    ]
     alluvium.land(events, table, *CDC, "--history", history := tmp_path / "history")
     as_of, ranges = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/tables/downstream.md").read_text(), re.S)[:2]
 
@@ -152,9 +165,13 @@ def test_the_manuals_queries_give_a_row_as_of_a_time_and_its_ranges(alluvium, ta
 
     for day, expected in [("03", {(1, "b"), (2, "x")}), ("04", {(2, "x")}), ("05", {(1, "c"), (2, "x")})]:
         assert {(row["id"], row["status"]) for row in run(as_of.replace("2026-01-03", f"2026-01-{day}"))} == expected
-    days = sorted((row["status"], row["valid_from"].day, row["valid_to"] and row["valid_to"].day) for row in run(ranges))
+    days = sorted(
+        (row["status"], row["valid_from"].day, row["valid_to"] and row["valid_to"].day) for row in run(ranges)
+    )
     assert days == [("a", 1, 3), ("b", 3, 4), ("c", 5, None), ("x", 2, None)]
-    assert rows(history)[0]["_changed_at"].tzinfo and datetime(2026, 1, 1, tzinfo=UTC) in [it["_changed_at"] for it in rows(history)]
+    assert rows(history)[0]["_changed_at"].tzinfo and datetime(2026, 1, 1, tzinfo=UTC) in [
+        it["_changed_at"] for it in rows(history)
+    ]
 
 
 def test_a_history_and_marks_begin_with_the_rows_that_are_there_and_are_not_forgotten(alluvium, table, tmp_path):
@@ -162,7 +179,10 @@ def test_a_history_and_marks_begin_with_the_rows_that_are_there_and_are_not_forg
     options = [*CDC, "--history", "history", "--deletes", "mark"]
     alluvium.land([change("d", {"id": 1}, 4), change("d", {"id": 1}, 5), change("d", {"id": 9}, 6)], table, *options)
     assert [(row["n"], row["_deleted"]) for row in rows(table)] == [(1, True), (2, False), (3, False)]
-    assert [(op, row["n"]) for op, _, row in history_of(tmp_path / "history", ["n"])] == [*(("snapshot", n) for n in (1, 2, 3)), ("delete", 1)]
+    assert [(op, row["n"]) for op, _, row in history_of(tmp_path / "history", ["n"])] == [
+        *(("snapshot", n) for n in (1, 2, 3)),
+        ("delete", 1),
+    ]
     refusal = alluvium.land([change("d", {"id": 2}, 7)], table, *CDC, code=1)["log"]
     assert "--history" in refusal and "--deletes mark" in refusal
     alluvium.run("optimize", table)
@@ -171,21 +191,42 @@ def test_a_history_and_marks_begin_with_the_rows_that_are_there_and_are_not_forg
     assert_feed_rebuilds_every_version(table)
 
 
-@pytest.mark.parametrize(("given", "folder"), [("past", "past/public/b"), ("lake/{schema}/{table}_past", "lake/public/b_past")])
+@pytest.mark.parametrize(
+    ("given", "folder"), [("past", "past/public/b"), ("lake/{schema}/{table}_past", "lake/public/b_past")]
+)
 def test_each_of_many_tables_has_its_own_history(alluvium, tmp_path, given, folder):
-    events = [change("c", {"id": 1}, 1, table="a"), change("c", {"id": 2}, 2, table="b"), change("d", {"id": 2}, 3, table="b")]
+    events = [
+        change("c", {"id": 1}, 1, table="a"),
+        change("c", {"id": 2}, 2, table="b"),
+        change("d", {"id": 2}, 3, table="b"),
+    ]
     alluvium.land(events, "lake/{schema}/{table}", *CDC, "--history", given)
     assert history_of(tmp_path / folder, ["id"]) == [("insert", 2, {"id": 2}), ("delete", 3, {"id": 2})]
     assert folder in alluvium.run("vacuum", "lake/{schema}/{table}").stdout
-    assert "placeholders" in alluvium.run("ingest", "-", "lake/{schema}/{table}", *CDC, "--history", "h/{table}", code=2).stderr
+    assert (
+        "placeholders"
+        in alluvium.run("ingest", "-", "lake/{schema}/{table}", *CDC, "--history", "h/{table}", code=2).stderr
+    )
 
 
 def test_partial_updates_of_documents_are_whole_in_the_history(alluvium, table, tmp_path):
-    events = [document("c", 1, after={"_id": 1, "a": 1, "b": 1}), document("u", 1, updated={"a": 2}), document("u", 1, updated={"b": 3}), document("d", 1)]
+    events = [
+        document("c", 1, after={"_id": 1, "a": 1, "b": 1}),
+        document("u", 1, updated={"a": 2}),
+        document("u", 1, updated={"b": 3}),
+        document("d", 1),
+    ]
     alluvium.land(events, table, *CDC, "--history", tmp_path / "history", "--deletes", "mark")
     found = sorted(rows(tmp_path / "history"), key=lambda row: row["_sequence"])
-    assert [(row["_op"], row["a"], row["b"]) for row in found] == [("insert", 1, 1), ("update", 2, 1), ("update", 2, 3), ("delete", 2, 3)]
-    assert [(json.loads(row["_document"])["b"], row["_deleted"]) for row in rows(table)] == [({"$numberInt": "3"}, True)]
+    assert [(row["_op"], row["a"], row["b"]) for row in found] == [
+        ("insert", 1, 1),
+        ("update", 2, 1),
+        ("update", 2, 3),
+        ("delete", 2, 3),
+    ]
+    assert [(json.loads(row["_document"])["b"], row["_deleted"]) for row in rows(table)] == [
+        ({"$numberInt": "3"}, True)
+    ]
 
 
 def test_a_database_gives_all_three_through_a_resync_and_a_migration(db):
@@ -194,7 +235,12 @@ def test_a_database_gives_all_three_through_a_resync_and_a_migration(db):
     past = db.lake.parent / "past"
     options = [*FEED, "--deletes", "mark", "--history", past]
     db.drain(*options)
-    db("delete from t where id = 1", "update t set id = 5 where id = 2", "delete from log where n = 2", "update log set n = 3")
+    db(
+        "delete from t where id = 1",
+        "update t set id = 5 where id = 2",
+        "delete from log where n = 2",
+        "update log set n = 3",
+    )
     db.drain(*options)
     db("delete from t where id = 3")
     db.drain(*options, "--resync", "public.t")
@@ -202,15 +248,30 @@ def test_a_database_gives_all_three_through_a_resync_and_a_migration(db):
     assert sorted((row["n"], row["_deleted"]) for row in rows(db.table("log"))) == [(2, True), (3, False), (3, False)]
     db("alter table t rename n to m", "alter table t add d int default 7", "update t set m = 9")
     db.drain(*options)
-    assert [(row["id"], row["m"], row["_deleted"]) for row in rows(db.table("t"))] == [(1, 1, True), (2, 2, True), (3, 3, True), (5, 9, False)]
+    assert [(row["id"], row["m"], row["_deleted"]) for row in rows(db.table("t"))] == [
+        (1, 1, True),
+        (2, 2, True),
+        (3, 3, True),
+        (5, 9, False),
+    ]
     found = [(op, *row.values()) for op, _, row in history_of(past / "public/t", ["id", "m"])]
-    assert found[3:] == [("delete", 1, 1), ("delete", 2, 2), ("insert", 5, 2), ("snapshot", 5, 2), ("delete", 3, 3), ("update", 5, 9)]
+    assert found[3:] == [
+        ("delete", 1, 1),
+        ("delete", 2, 2),
+        ("insert", 5, 2),
+        ("snapshot", 5, 2),
+        ("delete", 3, 3),
+        ("update", 5, 9),
+    ]
     assert exists(past / "public/log")
 
 
 def test_a_history_that_is_lost_or_is_something_else_is_named(alluvium, table, tmp_path):
     alluvium.land([{"id": 1}], tmp_path / "other")
-    assert "something else than history" in alluvium.land([{"id": 1}], table, "--key", "id", "--history", "other", code=1)["log"]
+    assert (
+        "something else than history"
+        in alluvium.land([{"id": 1}], table, "--key", "id", "--history", "other", code=1)["log"]
+    )
     alluvium.land([{"id": 1}], table, "--key", "id", "--history", "history")
     (tmp_path / "history").rename(tmp_path / "moved")
     assert "is missing from" in alluvium.land([{"id": 2}], table, "--key", "id", "--history", "history", code=1)["log"]
@@ -238,3 +299,8 @@ def test_a_history_is_one_tables_alone(alluvium, tmp_path):
     alluvium.land([{"id": 1}], tmp_path / "a", *options)
     assert "another table" in alluvium.land([{"id": 2}], tmp_path / "b", *options, code=1)["log"]
     assert [row["id"] for row in rows(tmp_path / "history")] == [1]
+
+
+def test_a_first_row_that_is_marked_keeps_its_position(alluvium, table):
+    alluvium.land([change("c", {"id": 1}, 10), change("d", {"id": 1}, 20)], table, *CDC, "--deletes", "mark")
+    assert [(row["_deleted"], row["_position"]) for row in rows(table)] == [(True, 20)]

@@ -23,15 +23,21 @@ def fill(alluvium, lake, *options):
     options = [*CDC, "--change-feed", "on", "--history", lake / "history", "--schema", "id long", *options]
     for events in [
         [change("c", person(1, FORMER, NAME), 10), change("c", person(2, "bob@example.com"), 11)],
-        [change("u", person(1, ADA, NAME), 20), change("c", person(3, "not-" + ADA[:-1]), 21)],
-        [change("c", person("bad", ADA, NAME), 30), change("c", person("worse", "eve@example.com"), 31)],
+        [change("u", person(1, ADA, NAME), 20), change("c", person(3, "carol@example.com"), 21)],
+        [
+            change("c", person("bad", ADA, NAME), 30),
+            change("c", person("worse", "eve@example.com"), 31),
+            change("u", person(2, "bob"), 32),
+        ],
         [change("c", person(4, ADA, NAME * 200), 40), change("d", {"id": 4}, 41), change("d", {"id": 3}, 42)],
     ]:
         alluvium.land(events, lake / "people", *options)
     return options
 
 
-@pytest.mark.parametrize("options", [[], ["--deletion-vectors", "off"], ["--partition-by", "name"], ["--deletes", "mark"]])
+@pytest.mark.parametrize(
+    "options", [[], ["--deletion-vectors", "off"], ["--partition-by", "name"], ["--deletes", "mark"]]
+)
 def test_no_stored_byte_holds_her_and_the_table_goes_on(alluvium, tmp_path, options):
     lake, table = tmp_path / "lake", tmp_path / "lake/people"
     options = fill(alluvium, lake, *options)

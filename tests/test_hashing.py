@@ -33,14 +33,28 @@ def test_appended_values_are_hashed_at_any_depth_and_once(alluvium, table):
     said = alluvium.land(records, table, *options)["log"]
     said += alluvium.run("redrive", table, "--transform", "id: `3`").stderr
     first, _, third = rows(table)
-    assert (first["email"], first["n"], first["user"]["phones"]) == (hashed("secret-1"), hashed(1234567), [hashed("secret-2"), None])
+    assert (first["email"], first["n"], first["user"]["phones"]) == (
+        hashed("secret-1"),
+        hashed(1234567),
+        [hashed("secret-2"), None],
+    )
     assert (third["email"], third["n"]) == (hashed("secret-5"), hashed(7654321))
     assert "secret" not in said and not holders(table, "secret", '"n":7654321', KEY)
 
 
 def test_a_hashed_key_finds_its_row_in_changes_letters_the_feed_and_the_history(alluvium, tmp_path):
     lake = tmp_path / "lake"
-    options = [*CDC, "--hash", "id,terms", "--change-feed", "on", "--history", lake / "h", "--schema", "n long not null"]
+    options = [
+        *CDC,
+        "--hash",
+        "id,terms",
+        "--change-feed",
+        "on",
+        "--history",
+        lake / "h",
+        "--schema",
+        "n long not null",
+    ]
     events = [
         *(change("c", {"id": f"secret-{n}", "terms": "secret" * 500, "n": 0}, n) for n in (1, 2, 3)),
         change("u", {"id": "secret-1", "terms": TOAST, "n": 1}, 4),
@@ -55,9 +69,16 @@ def test_a_hashed_key_finds_its_row_in_changes_letters_the_feed_and_the_history(
     assert not holders(lake, "secret")
 
 
-def test_a_date_and_a_decimal_have_one_hash_from_debezium_a_letter_the_database_and_a_rewrite(alluvium, db, table, tmp_path):
+def test_a_date_and_a_decimal_have_one_hash_from_debezium_a_letter_the_database_and_a_rewrite(
+    alluvium, db, table, tmp_path
+):
     decimal = {"type": "bytes", "name": "org.apache.kafka.connect.data.Decimal", "parameters": {"scale": "2"}}
-    fields = {"id": {"type": "int32"}, "born": {"type": "int32", "name": "io.debezium.time.Date"}, "pay": decimal, "n": {"type": "int32"}}
+    fields = {
+        "id": {"type": "int32"},
+        "born": {"type": "int32", "name": "io.debezium.time.Date"},
+        "pay": decimal,
+        "n": {"type": "int32"},
+    }
     row = {"born": 1, "pay": base64.b64encode((1250).to_bytes(2, "big")).decode()}
     events = [typed(change("c", {"id": n, **row, "n": n or None}, n + 1), **fields) for n in (0, 1)]
     hashing = ["--hash", "born,pay"]
@@ -65,7 +86,10 @@ def test_a_date_and_a_decimal_have_one_hash_from_debezium_a_letter_the_database_
     alluvium.run("redrive", table, "--transform", "n: `2`")
     alluvium.land(events, rewritten := tmp_path / "rewritten", *CDC)
     alluvium.run("rewrite", rewritten, *hashing)
-    db("create table t (id int primary key, born date, pay numeric(9, 2))", "insert into t values (0, '1970-01-02', 12.5)")
+    db(
+        "create table t (id int primary key, born date, pay numeric(9, 2))",
+        "insert into t values (0, '1970-01-02', 12.5)",
+    )
     db.drain(*hashing)
     db("insert into t values (1, '1970-01-02', 12.5)")
     db.drain(*hashing)
@@ -75,7 +99,9 @@ def test_a_date_and_a_decimal_have_one_hash_from_debezium_a_letter_the_database_
 
 def test_documents_and_their_partial_updates_are_hashed_once(alluvium, shop, table):
     options = ["--hash", "_id,user"]
-    shop["c"].insert_many([{"_id": "secret-1", "user": {"mail": "secret-2", "age": 4711}}, {"_id": 7, "n": 0}, {"_id": "7"}])
+    shop["c"].insert_many(
+        [{"_id": "secret-1", "user": {"mail": "secret-2", "age": 4711}}, {"_id": 7, "n": 0}, {"_id": "7"}]
+    )
     shop.drain(*options)
     shop["c"].update_one({"_id": "secret-1"}, {"$set": {"user.mail": "secret-3", "n": 1}})
     shop["c"].delete_one({"_id": "7"})
@@ -89,7 +115,10 @@ def test_documents_and_their_partial_updates_are_hashed_once(alluvium, shop, tab
     assert len(letters(table)) == 1
     for place in [shop.lake / "c", table]:
         row = rows(place, key="_id")[0]
-        assert (row["_id"], row["user"]) == (f'"{hashed("secret-1")}"', {"mail": hashed("secret-3"), "age": hashed(4711)})
+        assert (row["_id"], row["user"]) == (
+            f'"{hashed("secret-1")}"',
+            {"mail": hashed("secret-3"), "age": hashed(4711)},
+        )
         assert json.loads(row["_document"])["user"] == row["user"]
     assert shop.rows("c")[1]["_id"] == hashed(7) and len(shop.rows("c")) == 2
     assert not holders(shop.lake, "secret") and not holders(table, "secret")
@@ -102,9 +131,16 @@ def test_a_bare_key_deletes_its_hashed_row(alluvium, table):
 
 
 def test_a_table_refuses_a_run_without_its_fields_or_with_another_key(alluvium, table):
-    record, short, other = [{"id": 1, "email": "a", "name": "b"}], {"ALLUVIUM_HASH_KEY": "short"}, {"ALLUVIUM_HASH_KEY": "x" * 32}
+    record, short, other = (
+        [{"id": 1, "email": "a", "name": "b"}],
+        {"ALLUVIUM_HASH_KEY": "short"},
+        {"ALLUVIUM_HASH_KEY": "x" * 32},
+    )
     assert "at least 32 bytes" in alluvium.run("ingest", "-", table, "--hash", "email", code=2, env=short).stderr
-    assert "neither read nor set" in alluvium.run("ingest", "-", table, "--hash", "email", "--where", "email", code=2).stderr
+    assert (
+        "neither read nor set"
+        in alluvium.run("ingest", "-", table, "--hash", "email", "--where", "email", code=2).stderr
+    )
     assert "email" in alluvium.land(record, table, "--hash", "emial", code=1)["log"]
     alluvium.land(record, table, "--hash", "email")
     for options, env, words in [

@@ -20,7 +20,9 @@ from support.readers import count, exists, ids
 )
 def test_show_filters_and_opens_only_the_files_that_may_match(alluvium, remote, s3, where, expected, opened):
     for file in range(3):
-        alluvium.land([{"id": id, "name": f"n{file}", "user": {"n": id}} for id in range(file * 10, file * 10 + 10)], remote)
+        alluvium.land(
+            [{"id": id, "name": f"n{file}", "user": {"n": id}} for id in range(file * 10, file * 10 + 10)], remote
+        )
     s3.take()
     assert alluvium.show(remote, "--where", where, "--columns", "id") == [{"id": id} for id in expected]
     assert len({request.path for request in s3.take() if request.path.endswith(".parquet")}) == opened
@@ -45,7 +47,9 @@ def test_show_fits_the_terminal_and_never_cuts_a_dead_letters_cause(alluvium, ta
 def test_status_gives_a_line_for_each_table_of_a_path_or_a_file(alluvium, tmp_path):
     source, path = tmp_path / "in.jsonl", tmp_path / "lake/{route}"
     source.write_bytes(lines([*numbered(0, 3, kind="a"), {"id": "x", "kind": "a"}, {"id": 1, "kind": "b"}, "junk"]))
-    (tmp_path / "all.toml").write_text(f'[pipelines.mixed]\nsource = "{source}"\ntable = "{path}"\nroute = "kind"\nschema = "id long"\n')
+    (tmp_path / "all.toml").write_text(
+        f'[pipelines.mixed]\nsource = "{source}"\ntable = "{path}"\nroute = "kind"\nschema = "id long"\n'
+    )
     alluvium.run("run", "all.toml")
     for argument in (path, "all.toml"):
         statuses = map(json.loads, alluvium.run("status", argument, "--json").stdout.splitlines())
@@ -56,7 +60,9 @@ def test_status_gives_a_line_for_each_table_of_a_path_or_a_file(alluvium, tmp_pa
 
 
 def test_plan_takes_a_rate_for_a_day_and_tells_the_shares_apart(alluvium):
-    plan = lambda rate: json.loads(alluvium.run("plan", "--rate", rate, "--size", "1KiB", "--freshness", "1m", "--json").stdout)  # noqa: E731
+    plan = lambda rate: json.loads(
+        alluvium.run("plan", "--rate", rate, "--size", "1KiB", "--freshness", "1m", "--json").stdout
+    )  # noqa: E731
     assert plan("8.64M/day") == plan("6k/min") == plan("100")
     way = plan("100")["ways"][0]
     [sends] = [line["usd"] for line in way["lines"] if line["item"] == "SQS sends"]

@@ -115,7 +115,7 @@ def test_a_name_with_dots_is_told_from_a_path(shop):
 def test_an_insert_whose_event_is_above_16_mib_is_read_from_the_collection(shop):
     shop["c"].insert_one({"_id": 1})
     shop.drain()
-    shop["c"].insert_many([{"_id": 2}, {"_id": "k" * 20_000, "pad": "p" * (2**24 - 21_000)}])
+    shop["c"].insert_many([{"_id": 2}, {"_id": "k" * 8000, "pad": "p" * (2**24 - 9000)}])
     shop["c"].insert_one({"_id": 3})
     shop.drain("--memory", "1GiB")
     shop.assert_mirrored("c")
@@ -219,7 +219,9 @@ def test_an_update_whose_document_is_gone_or_was_left_out_is_no_error(shop):
 
 
 def test_a_dropped_field_is_stored_nowhere(shop):
-    shop["c"].insert_one({"_id": 1, "card": "secret-1", "user": {"mail": "secret-2", "name": "a"}, "at": datetime(2026, 1, 1)})
+    shop["c"].insert_one(
+        {"_id": 1, "card": "secret-1", "user": {"mail": "secret-2", "name": "a"}, "at": datetime(2026, 1, 1)}
+    )
     options = ["--drop", "card,user.mail", "--partition-by", "day=date(at)"]
     shop.drain(*options)
     shop["c"].update_one({}, {"$set": {"card": "secret-3", "user.mail": "secret-4", "n": 1}})

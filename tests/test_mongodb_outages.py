@@ -107,7 +107,9 @@ def test_a_short_oplog_outlasts_neither_a_copy_nor_a_quiet_collection_and_its_lo
         slow = {"failCommands": ["find"], "blockConnection": True, "blockTimeMS": 400, "appName": "alluvium"}
         admin, started = shop.database.client.admin, shop.database.command("ping")["operationTime"]
         admin.command("configureFailPoint", "failCommand", mode="alwaysOn", data=slow)
-        with meanwhile(lambda: (make_noise(shop), shop["c"].update_one({"_id": random.randrange(2000)}, {"$inc": {"n": 1}}))):
+        with meanwhile(
+            lambda: (make_noise(shop), shop["c"].update_one({"_id": random.randrange(2000)}, {"$inc": {"n": 1}}))
+        ):
             shop.drain("--flush-messages", 20, "--flush-interval", "500ms")
         assert oldest(shop) > started
         admin.command("configureFailPoint", "failCommand", mode="off")

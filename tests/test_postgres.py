@@ -56,10 +56,7 @@ def test_large_values_outlive_updates_and_changes_of_key(db, identity, flush):
     db.drain()
     db(f"insert into orders values (6, 'new', {LARGE}); update orders set status = 'paid'")
     db("update orders set id = id + 10 where id in (1, 6)", "update orders set id = 1 where id = 2")
-    db(
-        "update orders set id = 2 where id = 11; update orders set id = 11 where id = 3;"
-        "delete from orders where id = 4"
-    )
+    db("update orders set id = 2 where id = 11; update orders set id = 11 where id = 3;delete from orders where id = 4")
     db.drain("--flush-messages", flush)
     db.assert_mirrored("orders")
 
@@ -256,9 +253,7 @@ def test_rules_and_dropped_fields_hold_in_the_copy_and_the_stream(db):
 @pytest.mark.parametrize("vectors", ["on", "off"])
 def test_a_mirror_is_partitioned_and_typed_as_asked(db, vectors):
     db("create table t (id int primary key, at timestamptz, price real, card text)")
-    db(
-        "insert into t select n, date '2026-01-01' + n, 0.5, 'x' from generate_series(1, 3) n"
-    )
+    db("insert into t select n, date '2026-01-01' + n, 0.5, 'x' from generate_series(1, 3) n")
     options = ["--partition-by", "day=date(at)", "--schema", "id long", "--drop", "card", "--metadata"]
     db.drain(*options, "--deletion-vectors", vectors)
     db("update t set at = at + interval '1 year' where id = 1")

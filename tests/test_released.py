@@ -12,9 +12,12 @@ from support.readers import actions, delta, ids, letters, rows
 from support.released import CDC, DOCUMENT_IDS, FILE, LARGE, read_stream, read_topic, sqs_event
 
 
-@pytest.fixture(params=["format-1"])
+@pytest.fixture(params=["format-1", "format-2"])
 def lake(request, tmp_path):
     return shutil.copytree(ROOT / "tests/data" / request.param, tmp_path / "lake", copy_function=shutil.copy)
+
+
+only_format_1 = pytest.mark.parametrize("lake", ["format-1"], indirect=True)
 
 
 def test_a_file_goes_on_from_its_position(alluvium, tmp_path, lake):
@@ -66,6 +69,7 @@ def test_each_table_can_be_inspected_and_kept_up(alluvium, lake):
         assert rows(table) == before and len(alluvium.show(table)) == len(before)
 
 
+@only_format_1
 def test_the_first_write_migrates_every_position(alluvium, lake):
     for table in lake.iterdir():
         names = {txn["appId"] for txn in actions(table, "txn")}
@@ -77,6 +81,7 @@ def test_the_first_write_migrates_every_position(alluvium, lake):
     assert alluvium.land([change("u", {"id": 3}, 59)], lake / "keyed", *CDC)["outdated"] == 1
 
 
+@only_format_1
 def test_positions_that_trino_mixed_are_taken_from_the_entries(alluvium, tmp_path, lake):
     table = lake / "append"
     first = [json.loads(line) for line in entry(table, 0).read_bytes().splitlines()]
@@ -89,12 +94,14 @@ def test_positions_that_trino_mixed_are_taken_from_the_entries(alluvium, tmp_pat
     assert alluvium.ingest("moved", table)["rows"] == 0
 
 
+@only_format_1
 def test_a_mirror_from_before_epochs_sees_its_log_start_over(alluvium, lake):
     event = change("u", {"id": 1, "text": "restored"}, 5, ts_ms=4_102_444_800_000)
     assert "started over" in alluvium.land([event], lake / "keyed", *CDC)["log"]
     assert rows(lake / "keyed")[0]["text"] == "restored"
 
 
+@only_format_1
 def test_a_replay_from_a_database_with_a_fast_clock_is_no_new_log(alluvium, lake):
     before = rows(lake / "keyed")
     arrived = max(row["_arrival"] for row in before).timestamp()

@@ -13,7 +13,9 @@ KEY = {"ALLUVIUM_HASH_KEY": "k" * 32}
 
 
 def verify(source, *options, code=0, env=None):
-    done = source.alluvium.run("verify", source.url, source.path, "--json", "--wait", "0s", *options, code=code, env=env)
+    done = source.alluvium.run(
+        "verify", source.url, source.path, "--json", "--wait", "0s", *options, code=code, env=env
+    )
     return json.loads(done.stdout)
 
 
@@ -30,10 +32,15 @@ def unseen(db, statements):
 
 
 def test_one_missing_one_extra_and_one_altered_row_are_found_among_many_and_repaired(db):
-    db("create table t (id int primary key, note text)", "insert into t select n, md5(n::text) from generate_series(1, 200000) n")
+    db(
+        "create table t (id int primary key, note text)",
+        "insert into t select n, md5(n::text) from generate_series(1, 200000) n",
+    )
     db.drain()
     assert verify(db)["equal"]
-    unseen(db, "insert into t values (0, 'new'); delete from t where id = 777; update t set note = null where id = 99999")
+    unseen(
+        db, "insert into t values (0, 'new'); delete from t where id = 777; update t set note = null where id = 99999"
+    )
     outcome = verify(db, code=1)
     expected = {"missing": (1, [{"id": 0}]), "extra": (1, [{"id": 777}]), "different": (1, [{"id": 99999}])}
     assert {kind: found(outcome, kind) for kind in expected} == expected and outcome["complete_as_of"]
@@ -68,7 +75,10 @@ def test_the_remembered_options_hold_and_a_repair_is_told_downstream(db, tmp_pat
     db.drain(*options, env=KEY)
     assert verify(db, env=KEY)["equal"]
     assert "ALLUVIUM_HASH_KEY" in db.alluvium.run("verify", db.url, db.path, code=2).stderr
-    unseen(db, "update t set card = 'other' where id = 1; update t set email = 'B' where id = 2; delete from t where id = 4")
+    unseen(
+        db,
+        "update t set card = 'other' where id = 1; update t set email = 'B' where id = 2; delete from t where id = 4",
+    )
     outcome = verify(db, "--repair", env=KEY)
     assert [found(outcome, kind)[1] for kind in ("missing", "extra", "different")] == [[], [{"id": 4}], [{"id": 2}]]
     assert [(row["id"], row["_deleted"]) for row in rows(db.table("t"))] == [(1, False), (2, False), (4, True)]

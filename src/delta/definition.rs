@@ -50,6 +50,13 @@ pub struct Definition {
     pub recipes: BTreeMap<String, Recipe>,
 }
 
+/// A folded path, with the names that its columns have now.
+fn present_path(columns: &[Column], path: &str) -> String {
+    let steps = Vec::from_iter(path.split('.').map(str::to_owned));
+    let name = |at: usize| Column::at(columns, &steps[..=at]).map_or(steps[at].clone(), |it| fold_name(it.field()));
+    Vec::from_iter((0..steps.len()).map(name)).join(".")
+}
+
 impl Definition {
     pub(super) fn new(protocol: Protocol, metadata: Metadata) -> Result<Self> {
         protocol.check_readable()?;
@@ -117,11 +124,7 @@ impl Definition {
         // A renamed column holds hashes under its new name too.
         let mut hashed = self.hashed.clone();
         for path in &self.hashed.fields {
-            let steps = Vec::from_iter(path.split('.').map(str::to_owned));
-            let name =
-                |at: usize| Column::at(columns, &steps[..=at]).map_or(steps[at].clone(), |it| fold_name(it.field()));
-            let renamed = Vec::from_iter((0..steps.len()).map(name)).join(".");
-            hashed.fields.extend(Some(renamed).filter(|it| !hashed.fields.contains(it)));
+            hashed.fields.extend(Some(present_path(columns, path)).filter(|it| !hashed.fields.contains(it)));
         }
         if hashed != self.hashed {
             self = self.with_hashed(hashed)?;
@@ -238,6 +241,11 @@ impl Definition {
         let mut definition = self.clone();
         definition.columns.push(Column::new(FEED_COLUMNS[0], Type::String));
         definition
+    }
+
+    /// Whether a field lands in a column that is hashed, under any of its names.
+    pub fn holds_hashes(&self, path: &str) -> bool {
+        self.hashed.fields.contains(&present_path(&self.columns, path))
     }
 
     pub fn with_hashed(mut self, hashed: Hashed) -> Result<Self> {

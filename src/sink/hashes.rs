@@ -35,7 +35,9 @@ impl TableWriter {
             // A document holds the fields that have no column too.
             is_in_text || Column::at(&table.columns, &steps).is_some() || table.keying.style == Some(Style::Documents)
         };
-        if let Some(path) = added.iter().find(is_stored).filter(|_| !table.is_blank()) {
+        if let Some(path) =
+            added.iter().filter(|path| !table.holds_hashes(path)).find(is_stored).filter(|_| !table.is_blank())
+        {
             bail!(
                 "it may hold the values of {path:?}; hash them first: alluvium rewrite {} --hash {}",
                 shell_word(self.table.name()),

@@ -19,5 +19,8 @@ def holders(folder, *values):
     return [
         str(path.relative_to(folder))
         for path in folder.rglob("*")
-        if any(value in str(path.relative_to(folder)) or (path.is_file() and value.encode() in contents(path)) for value in values)
+        if any(
+            value in str(path.relative_to(folder)) or (path.is_file() and value.encode() in contents(path))
+            for value in values
+        )
     ]

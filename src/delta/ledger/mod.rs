@@ -63,7 +63,7 @@ pub struct FileRecord {
 
 impl FileRecord {
     fn id(file: &FileId) -> u128 {
-        xxh3_128(format!("{}#{:?}", file.path, file.displaced).as_bytes())
+        xxh3_128(format!("{}#{}", file.path, file.displaced.map_or(0, |number| u16::from(number) + 1)).as_bytes())
     }
 
     /// `None` for an object's record, which is shorter.

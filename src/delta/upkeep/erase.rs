@@ -113,6 +113,7 @@ impl Table {
         self.refresh().await?;
         let (live, mut data) = (self.needed(Timestamp(i64::MAX)).await?, std::mem::take(&mut listed.data));
         data.retain(|it| !live.keeps(&it.path) && !listed.is_nested(&it.path) && store.contains(&it.path));
+        data.retain(|it| !name(it).starts_with("deletion_vector_"));
         listed.data = data;
         Ok((listed, stored))
     }

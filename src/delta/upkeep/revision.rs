@@ -9,8 +9,8 @@ use super::copy::Conversion;
 use crate::delta::Definition;
 use crate::format::{DOCUMENT, DOCUMENT_ID, DropList, Hashing, Migration, Reshape};
 use crate::model::{
-    Column, DELETED, DateOrder, Hashed, Keying, Partition, RANK_COLUMNS, ROW_HASH, Style, TimeUnit, Type, fold_name,
-    is_near_miss,
+    Column, DELETED, DateOrder, Hashed, Keying, Notes, Partition, RANK_COLUMNS, ROW_HASH, Style, TimeUnit, Type,
+    fold_name, is_near_miss,
 };
 use crate::runtime::World;
 use crate::schema::{RESCUED, Rename, declare, declare_partitions, for_each_time, granted, join};
@@ -111,7 +111,10 @@ impl Revision {
                 Type::Struct(members) => members.iter_mut().for_each(as_text),
                 kind @ (Type::Array(_) | Type::Map(_)) => kind.children_mut().last_mut().into_iter().for_each(as_text),
                 Type::Variant(_) => {}
-                kind => (*kind, column.notes) = (Type::String, Default::default()),
+                kind => {
+                    let (field, former_names) = (column.notes.field.clone(), column.notes.former_names.clone());
+                    (*kind, column.notes) = (Type::String, Arc::new(Notes { field, former_names, ..Notes::default() }));
+                }
             }
         }
         let fingerprint = self.hash.key.as_ref().map(|key| key.fingerprint());
@@ -119,7 +122,8 @@ impl Revision {
             from.hashed.fields.is_empty() || fingerprint.is_none_or(|own| own == from.hashed.fingerprint),
             "its hashes were made with another ALLUVIUM_HASH_KEY; set that one"
         );
-        let paths = self.hash.fields.without(&DropList::new(&from.hashed.fields)).spelled();
+        let mut paths = self.hash.fields.without(&DropList::new(&from.hashed.fields)).spelled();
+        paths.retain(|path| !from.holds_hashes(path));
         for path in &paths {
             let is_inside = |inner: &str, outer: &str| inner.strip_prefix(outer).is_some_and(|it| it.starts_with('.'));
             if let Some(known) = from.hashed.fields.iter().find(|it| is_inside(it, path) || is_inside(path, it)) {

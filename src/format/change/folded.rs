@@ -144,7 +144,12 @@ impl ReadEvents {
         );
         let encoded =
             rows.iter().filter(|(_, row, _)| matches!(row, Row::Encoded(_))).map(|(index, _, rank)| (rank, *index));
-        let has_positions = self.events.relation().is_some() || rows.iter().any(|(.., rank)| rank.position.is_some());
+        let has_positions = self.events.relation().is_some()
+            || rows
+                .iter()
+                .map(|(.., rank)| rank)
+                .chain(marked.iter().map(|it| &it.rank))
+                .any(|rank| rank.position.is_some());
         let mut columns = layout(&self.table, &self.target, has_positions)?;
         self.note_gone_columns(&mut columns);
         // The events are too large to be passed over more than once.

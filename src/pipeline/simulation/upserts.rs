@@ -124,6 +124,11 @@ pub fn parts_a_key_change((first, second): (&[String], &[String])) -> bool {
     positions(first, "d").iter().any(|position| later.contains(position) && !done.contains(position))
 }
 
+/// Without its large value.
+fn brief(text: &str) -> String {
+    Vec::from_iter(text.split('"').filter(|part| part.len() < 100)).concat()
+}
+
 fn with_doubles(mut row: Value) -> Value {
     let values = row.as_object_mut().unwrap().values_mut();
     values.filter(|value| value.is_number()).for_each(|value| *value = value.as_f64().into());
@@ -158,6 +163,7 @@ pub async fn simulate(cloud: &Cloud) {
     events.splice(restart..restart, again);
     let value = |event: &String| serde_json::from_str::<Value>(event).unwrap()["value"].to_string();
     let (broken, others): (Vec<_>, Vec<_>) = events.iter().map(value).partition(|event| event.contains(BROKEN));
+    events.iter().for_each(|event| tracing::info!("sent {}", brief(event)));
     let mut jobs = vec![events];
     if !is_partial {
         fastrand::Rng::with_seed(world.random()).shuffle(&mut jobs[0]);
@@ -217,6 +223,7 @@ pub async fn simulate(cloud: &Cloud) {
         for batch in cloud.rows(&folder).await {
             for row in serde_json::Deserializer::from_slice(&json::lines(&batch).unwrap()).into_iter::<Value>() {
                 let mut row = row.unwrap();
+                tracing::info!("{folder} has {}", brief(&row.to_string()));
                 assert_eq!(row["_deleted"].is_boolean(), marks_deletes);
                 if row["_deleted"] == true {
                     continue;
@@ -226,6 +233,8 @@ pub async fn simulate(cloud: &Cloud) {
             }
         }
     }
+    tracing::info!(is_partial, is_growing, is_widening, keeps_history, marks_deletes, fault_rate);
+    cloud.letters().await.iter().for_each(|letter| tracing::info!("kept {}", brief(letter)));
     mirrored.sort_by_key(|(key, _)| *key);
     let expected = Vec::from_iter(database.rows.into_iter().map(|(key, row)| (key, with_doubles(row))));
     assert_eq!(mirrored, expected, "the mirror must equal the database");

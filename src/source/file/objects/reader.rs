@@ -54,12 +54,15 @@ pub struct Reader {
 
 /// An object is known by its tag and its time.
 fn id_of(named: &Named, modified: Timestamp) -> u128 {
-    xxh3_128(format!("{}\0{:?}\0{}", named.url(), named.tag, modified.0.div_euclid(1_000_000)).as_bytes())
+    xxh3_128(
+        format!("{}\0{}\0{}", named.url(), named.tag.as_deref().unwrap_or_default(), modified.0.div_euclid(1_000_000))
+            .as_bytes(),
+    )
 }
 
 /// For when it can no longer be asked its time: that one with its tag has landed, or is a dead letter.
 fn settled_id(named: &Named) -> u128 {
-    xxh3_128(format!("{}\0{:?}", named.url(), named.tag).as_bytes())
+    xxh3_128(format!("{}\0{}", named.url(), named.tag.as_deref().unwrap_or_default()).as_bytes())
 }
 
 fn archived_id(named: &Named) -> u128 {
