@@ -40,7 +40,7 @@ def main() -> None:
         "offset.flush.interval.ms": "0",
         "converter.schemas.enable": "false",
     }
-    writer = Writer(Path(settings["file"]), settings["events"])
+    writer: Any = Writer(Path(settings["file"]), settings["events"])
     threading.Thread(target=DebeziumJsonEngine(properties, writer).run, daemon=True).start()
     while not writer.file.closed:
         time.sleep(0.1)

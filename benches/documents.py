@@ -120,7 +120,7 @@ def fetched(url: str, folder: Path) -> None:
         report = json.loads((folder / "r").read_text())
         print(
             f"  On S3, in {report['commits']} commits, they read {sum(it.read for it in proxy.take()) / MIB:.0f} MiB in"
-            f" {report['requests']['s3.get']} GETs, of a table of {parquet_mib(WORK / 'before'):.0f} MiB"
+            f" {report['requests']['s3']['get']} GETs, of a table of {parquet_mib(WORK / 'before'):.0f} MiB"
         )
 
 

@@ -5,6 +5,7 @@ Each imports only what it needs, since its start-up is timed.
 
 import json
 import sys
+from typing import Any
 
 
 def pyarrow_deltalake(source: str, table: str) -> None:
@@ -44,7 +45,6 @@ def pymongo(source: str, table: str) -> None:
     """The same columns as Alluvium's, `_document` among them."""
     from collections.abc import Iterator
     from itertools import chain, islice
-    from typing import Any
 
     import pyarrow
     from bson import json_util
@@ -66,7 +66,8 @@ def change_stream(source: str, span: str) -> None:
     seconds, counter, left = map(int, span.split(","))
     stage = {"$changeStream": {"startAtOperationTime": Timestamp(seconds, counter), "showExpandedEvents": True}}
     client: MongoClient[dict[str, object]] = MongoClient(source)
-    for reply in client.shop.users.aggregate_raw_batches([stage]):
+    replies: Any = client.shop.users.aggregate_raw_batches([stage])
+    for reply in replies:
         if (left := left - reply.count(b"\x02operationType\x00")) <= 0:
             return
 

@@ -125,7 +125,8 @@ def downstream() -> None:
         return by_alluvium(base, ROWS, *option, "--report", WORK / "report.json")
 
     loaded, medians = loaded_table(ROWS), {}
-    for name, option in [("neither", []), ("the feed", ["--change-feed", "on"]), ("a history", ["--history", history])]:
+    options = {"neither": [], "the feed": ["--change-feed", "on"], "a history": ["--history", str(history)]}
+    for name, option in options.items():
         if name == "a history":
             # It begins with the table's rows, once.
             for folder in (history, begun):
@@ -161,9 +162,8 @@ def requests(loaded: Path) -> None:
             words = [f"s3://lake/{name}", "--cdc", "debezium", "--key", "id", "--flush-messages", str(UPDATES), *option]
             run([ALLUVIUM, "ingest", events, *words], environment)
             made = proxy.take()
-            print(
-                f"  {name:8} {dict(sorted(Counter(it.kind for it in made).items()))}, {sum(it.read for it in made) / MIB:.0f} MiB read"
-            )
+            kinds = dict(sorted(Counter(request.kind for request in made).items()))
+            print(f"  {name:8} {kinds}, {sum(request.read for request in made) / MIB:.0f} MiB read")
 
 
 def scale() -> None:

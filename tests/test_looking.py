@@ -60,9 +60,9 @@ def test_status_gives_a_line_for_each_table_of_a_path_or_a_file(alluvium, tmp_pa
 
 
 def test_plan_takes_a_rate_for_a_day_and_tells_the_shares_apart(alluvium):
-    plan = lambda rate: json.loads(
-        alluvium.run("plan", "--rate", rate, "--size", "1KiB", "--freshness", "1m", "--json").stdout
-    )  # noqa: E731
+    def plan(rate):
+        return json.loads(alluvium.run("plan", "--rate", rate, "--size", "1KiB", "--freshness", "1m", "--json").stdout)
+
     assert plan("8.64M/day") == plan("6k/min") == plan("100")
     way = plan("100")["ways"][0]
     [sends] = [line["usd"] for line in way["lines"] if line["item"] == "SQS sends"]

@@ -5,13 +5,12 @@ import random
 import re
 from datetime import UTC, datetime
 
+import bson
 import pytest
 from bson import Binary, Code, Decimal128, Int64, MaxKey, MinKey, ObjectId, Regex, Timestamp, json_util
 from bson.raw_bson import RawBSONDocument
 from support import mongo
 from support.readers import exists, letters, rows, types
-
-import bson
 
 RANKS = {"_position", "_overlap", "_snapshot", "_arrival"}
 EVERY_TYPE = {

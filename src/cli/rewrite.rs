@@ -130,7 +130,8 @@ pub async fn run(arguments: Arguments) -> Result<()> {
             None => format!("Nothing to rewrite in {name}.\n"),
         })?;
     }
-    if !(revision.drops.is_empty() && revision.hash.is_empty()) && !dry_run {
+    let hides = !revision.drops.is_empty() || !revision.hash.is_empty();
+    if hides && !dry_run {
         let letters = if has_letters { " Dead letters are as they were." } else { "" };
         let next = match revision.drops.is_empty() {
             true => "its pipelines need --hash from now on",

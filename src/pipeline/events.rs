@@ -7,13 +7,15 @@ use anyhow::Result;
 
 use super::selection::Selection;
 use crate::format::{ChangeEvent, Events, Naming, Options, Parsed, Parser, Retry, Route, avro};
-use crate::model::{AppId, Batch, SourceId, Timestamp};
+use crate::model::{AppId, Batch, Engine, Entry, Operation, SourceId, Timestamp};
 use crate::sink::{Routed, Tables, Template};
 
 /// What an event holds besides its text, from parsing to the commit.
 const EVENT_BYTES: usize = 700;
 /// Its text is held as it came, as columns and as Parquet.
 const TEXT_COPIES: usize = 3;
+/// A short patch needs its whole document, as it is stored, as it is patched and as columns.
+const PATCH_BYTES: usize = 3 << 10;
 const MOST_ROUTES: usize = 500;
 const REMEMBERED_TOPICS: usize = 10_000;
 
@@ -53,6 +55,10 @@ fn admit(folder: String, made: &mut Option<HashSet<String>>) -> Result<String, S
         Some(made) => Ok((made.insert(folder.clone()), folder).1),
         None => Ok(folder),
     }
+}
+
+fn is_patch(entry: &Entry) -> bool {
+    entry.relation.engine == Engine::Mongo && matches!(entry.operation, Operation::Update | Operation::EarlyUpdate)
 }
 
 /// What a batch will take if each message is one event.
@@ -131,7 +137,8 @@ impl Router {
         let bytes = batch.memory()
             + batch.payload_size().max(copied_bytes) * (TEXT_COPIES - 1)
             + copied_bytes
-            + events.len() * EVENT_BYTES;
+            + events.len() * EVENT_BYTES
+            + events.iter().filter_map(ChangeEvent::entry).filter(|entry| is_patch(entry)).count() * PATCH_BYTES;
         events.iter_mut().for_each(|event| self.stamp(event, now));
         let reader = &*self.reader;
         if reader.selection.is_narrowing() {

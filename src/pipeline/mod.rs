@@ -182,7 +182,7 @@ impl Pipeline {
                     Outcome::Landed { tally, progress, .. } => {
                         self.gatherer.intake.release();
                         if !self.goes_on().await? || tally.counts.messages > 0 || empty_flushes == EMPTY_FLUSHES {
-                            return Ok(tally);
+                            return Ok(*tally);
                         }
                         // A stream may give no messages until its positions have moved, as past a closed shard.
                         positions.extend(progress.positions);
@@ -279,7 +279,7 @@ impl Pipeline {
                 Outcome::Landed { tally, progress, fitting } => {
                     let most = &mut self.gatherer.intake.most_messages;
                     *most = fitting.clamp(*most, most.saturating_mul(2));
-                    self.acknowledge(tally, progress).await?;
+                    self.acknowledge(*tally, progress).await?;
                     ahead = next.transpose()?;
                     if ahead.is_none() && !self.goes_on().await? {
                         return Ok(());

@@ -239,7 +239,7 @@ impl History {
     /// Gives it the columns of the main table as that is about to be. They are renamed and retyped alike, and never dropped.
     async fn follow(&mut self, main: &Table, to: &Definition, budgets: &Budgets) -> Result<Arc<Definition>> {
         let is_kept =
-            |it: &&Column| !RANK_COLUMNS.contains(&&*it.name) && !(to.keying.marks_deletes && it.name == DELETED);
+            |it: &&Column| !(RANK_COLUMNS.contains(&&*it.name) || (to.keying.marks_deletes && it.name == DELETED));
         let mut wanted = Vec::from_iter(to.columns.iter().filter(is_kept).cloned());
         for column in &mut wanted {
             let origin = to.keying.relation.zip(to.keying.numbers.get(column.field()));

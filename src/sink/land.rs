@@ -37,7 +37,7 @@ pub struct Landing<'a> {
 
 pub enum Outcome {
     Landed {
-        tally: Tally,
+        tally: Box<Tally>,
         progress: Progress,
         /// How many of such parts a flush has memory for.
         fitting: usize,
@@ -201,7 +201,7 @@ impl Tables {
                 });
                 judged.remarks.extend(tally.remarks);
             }
-            return Ok(Outcome::Landed { tally: judged, progress, fitting });
+            return Ok(Outcome::Landed { tally: Box::new(judged), progress, fitting });
         }
         root.options.max_bad_share.map_or(Ok(()), |most| judged.check_bad_share(most))?;
 
@@ -248,7 +248,7 @@ impl Tables {
                 self.look_for_parent(&folder, landing.check).await?;
             }
         }
-        let Some(stale) = stale else { return Ok(Outcome::Landed { tally, progress, fitting }) };
+        let Some(stale) = stale else { return Ok(Outcome::Landed { tally: Box::new(tally), progress, fitting }) };
         landing.meter.landed(Counts { messages: 0, filtered: 0, ..tally.counts });
         Ok(stale.into())
     }

@@ -15,6 +15,8 @@ use crate::model::{
 use crate::runtime::World;
 use crate::schema::{RESCUED, Rename, declare, declare_partitions, for_each_time, granted, join};
 
+type Migrate = Arc<dyn Fn(&Definition) -> Result<Migration> + Send + Sync>;
+
 /// What the user asks for.
 #[derive(Clone, Default)]
 pub struct Revision {
@@ -27,7 +29,7 @@ pub struct Revision {
     pub time_unit: Option<TimeUnit>,
     pub date_order: Option<DateOrder>,
     /// In place of all these: what a mirror is to become, from whatever it is by then.
-    pub migrate: Option<Arc<dyn Fn(&Definition) -> Result<Migration> + Send + Sync>>,
+    pub migrate: Option<Migrate>,
 }
 
 pub struct Plan {
@@ -105,7 +107,7 @@ impl Revision {
     }
 
     /// Makes text of the columns that are to be hashed and are not yet, and gives their paths.
-    fn hash_in(&self, columns: &mut Vec<Column>, from: &Definition) -> Result<Vec<String>> {
+    fn hash_in(&self, columns: &mut [Column], from: &Definition) -> Result<Vec<String>> {
         fn as_text(column: &mut Column) {
             match &mut column.kind {
                 Type::Struct(members) => members.iter_mut().for_each(as_text),

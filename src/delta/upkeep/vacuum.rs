@@ -174,9 +174,9 @@ impl Table {
         let first_kept = self.first_kept_version(&log, kept).await?;
         let oldest_entry = entries(&log).find(|(version, _)| *version >= first_kept).map_or(cutoff, |(_, time)| time);
         let segments = markers::segment_paths(self).await?;
-        let catalogs = Vec::from_iter(self.positions().iter().filter_map(|(id, number)| {
-            matches!(id, AppId::Source(_, SourceId::Database(DatabaseField::Catalog))).then(|| catalog_path(*number))
-        }));
+        let is_catalog = |id: &AppId| matches!(id, AppId::Source(_, SourceId::Database(DatabaseField::Catalog)));
+        let catalogs =
+            Vec::from_iter(self.positions().iter().filter(|it| is_catalog(it.0)).map(|it| catalog_path(*it.1)));
         let ledgers = self.needed_by_ledgers(&notes, settled).await?;
         let is_expired = |note: &StoredObject| match ["ids-", "catalog-"].iter().any(|it| name(note).starts_with(it)) {
             _ if name(note).starts_with("ledger-") => note.modified < settled && !ledgers.contains(&note.path),

@@ -171,6 +171,8 @@ fn dynamodb(fields: &[Member]) -> Result<Translated, String> {
     ))
 }
 
+type Convert<'a> = dyn Fn(&[u8]) -> Result<Vec<u8>, String> + 'a;
+
 const UNTYPED: &str = "one of its values has no DynamoDB type; check --cdc";
 
 fn untyped_item(item: &[u8], depth: usize) -> Result<Bytes, String> {
@@ -190,7 +192,7 @@ fn untyped(value: &[u8], depth: usize) -> Result<Vec<u8>, String> {
             if text.trim_start_matches('-').starts_with('.') { text.replacen('.', "0.", 1).into() } else { text };
         Ok(Number::in_string(text.as_bytes()).ok_or(UNTYPED)?.text.to_vec())
     };
-    let each = |convert: &dyn Fn(&[u8]) -> Result<Vec<u8>, String>| {
+    let each = |convert: &Convert| {
         let items = items(value).ok_or(UNTYPED)?.into_iter().map(convert).collect::<Result<Vec<_>, _>>()?;
         Ok([b"[", &items.join(&b',')[..], b"]"].concat())
     };

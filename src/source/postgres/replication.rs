@@ -94,7 +94,8 @@ impl Pump {
                 }
                 let chunk = whole_messages(wire).await?;
                 was_short = chunk.len() < SHORT_READ;
-                anyhow::Ok(room.send(Ok(chunk)))
+                room.send(Ok(chunk));
+                anyhow::Ok(())
             };
             let outcome = tokio::select! {
                 biased;
@@ -122,13 +123,23 @@ impl Pump {
         let now = chrono::Utc::now().timestamp_micros() - EPOCH_MICROS;
         [received, flushed, flushed, now].into_iter().for_each(|number| status.put_i64(number));
         status.push(1);
-        self.wire.send(|out| Ok(frontend::CopyData::new(&status[..])?.write(out))).await
+        self.wire
+            .send(|out| {
+                frontend::CopyData::new(&status[..])?.write(out);
+                Ok(())
+            })
+            .await
     }
 
     /// The server closes its end once it has taken in all that we sent, and let go of the slot.
     async fn say_farewell(&mut self) -> Result<()> {
         self.send_status().await?;
-        self.wire.send(|out| Ok(frontend::terminate(out))).await?;
+        self.wire
+            .send(|out| {
+                frontend::terminate(out);
+                Ok(())
+            })
+            .await?;
         loop {
             self.wire.input.clear();
             self.wire.fill().await?;

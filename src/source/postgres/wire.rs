@@ -56,7 +56,11 @@ impl Wire {
         if connector.ssl_mode() == SslMode::Disable {
             return Ok((wire, None));
         }
-        wire.send(|out| Ok(frontend::ssl_request(out))).await?;
+        wire.send(|out| {
+            frontend::ssl_request(out);
+            Ok(())
+        })
+        .await?;
         if wire.socket.read_u8().await.map_err(of_io)? != b'S' {
             ensure!(connector.ssl_mode() == SslMode::Prefer, "the server has no TLS; turn it on, or check sslmode");
             return Ok((wire, None));
@@ -140,7 +144,12 @@ impl Wire {
 
     /// Spares the server's log a line about a broken connection.
     pub async fn close(mut self) {
-        let _ = self.send(|out| Ok(frontend::terminate(out))).await;
+        let _ = self
+            .send(|out| {
+                frontend::terminate(out);
+                Ok(())
+            })
+            .await;
     }
     /// Dropping the future loses nothing.
     pub async fn fill(&mut self) -> Result<()> {

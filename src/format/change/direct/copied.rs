@@ -35,8 +35,8 @@ pub struct Copied {
 pub enum Hitch {
     NeedsInference,
     NeedsRescueColumn,
-    /// One of its rows is bad.
-    NeedsEvents,
+    /// Its rows must be events, so that it can be a dead letter.
+    BadRow,
 }
 
 /// The messages of a batch that are rows.
@@ -146,7 +146,7 @@ impl Copied {
                 extras.time_unit = options.time_unit.unwrap_or_default();
                 push_document(&mut rows, message, ours, &extras)
             } else {
-                let Some(row) = Tuple::copied(message) else { return Ok(Err(Hitch::NeedsEvents)) };
+                let Some(row) = Tuple::copied(message) else { return Ok(Err(Hitch::BadRow)) };
                 if is_plain {
                     rows.push_tuple(fields, &columns, row, &extras)
                 } else {
@@ -158,14 +158,14 @@ impl Copied {
                 Ok(()) => _ = rows.take_cells(),
                 Err(Refusal::NeedsRescueColumn) => return Ok(Err(Hitch::NeedsRescueColumn)),
                 Err(Refusal::NeedsInference) => return Ok(Err(Hitch::NeedsInference)),
-                Err(Refusal::Bad(_)) => return Ok(Err(Hitch::NeedsEvents)),
+                Err(Refusal::Bad(_)) => return Ok(Err(Hitch::BadRow)),
             }
         }
         let (rows, remarks) = rows.finish()?;
         // A key that has been rescued leaves its row with none.
         let mut key = self.table.keying.key.iter().filter_map(|name| Column::find(&self.target.columns, name));
         if key.any(|index| rows.column(index).null_count() > 0) {
-            return Ok(Err(Hitch::NeedsEvents));
+            return Ok(Err(Hitch::BadRow));
         }
         let rank = Rank { position: event.rank.position, ..self.rank };
         Ok(Ok((with_rank(&rows, &self.columns, std::iter::repeat_n(&rank, rows.num_rows()), false)?, remarks)))
