@@ -69,15 +69,18 @@ def test_a_plain_erasure_says_when_the_copies_expire_and_can_be_hastened(alluviu
 
 
 def test_it_can_be_killed_and_run_again(alluvium, tmp_path):
+    def entries(lake):
+        return sum(len(list((lake / name / "_delta_log").glob("*.json"))) for name in ("people", "history"))
+
     rng = random.Random(0)
     for round in range(4):
         lake = tmp_path / f"lake{round}"
         fill(alluvium, lake, "--partition-by", "email")
         command = ["erase", lake / "people", "--match", f"email={ADA}", "--now"]
         for _ in range(4):
-            files, steps = len(list(lake.rglob("*.json"))), rng.randint(1, 4)
+            files, steps = entries(lake), rng.randint(1, 4)
             process = alluvium.start(*command)
-            while process.poll() is None and len(list(lake.rglob("*.json"))) < files + steps:
+            while process.poll() is None and entries(lake) < files + steps:
                 time.sleep(0.001)
             process.kill()
             process.wait()

@@ -177,7 +177,7 @@ def test_a_wrapper_that_cannot_be_scrubbed_is_a_letter(alluvium, table, options)
         assert "names a field of --drop" in letter["error"]
 
 
-@pytest.mark.parametrize("wrong", ["sns", "records", "keyed", "cloudwatch-logs"])
+@pytest.mark.parametrize("wrong", ["eventbridge", "records", "keyed", "cloudwatch-logs"])
 @pytest.mark.parametrize("mode", [[], ["--cdc", "debezium"]], ids=["appended", "mirrored"])
 def test_the_wrong_envelope_leaks_nothing(alluvium, table, wrong, mode):
     quoted = [json.dumps(CARD), {"Records": CARD, "logEvents": CARD}]
@@ -187,6 +187,13 @@ def test_the_wrong_envelope_leaks_nothing(alluvium, table, wrong, mode):
     run = alluvium.start("ingest", "in", table, "--envelope", wrong, *DROP, *mode)
     assert_nowhere(table, run.communicate(), alluvium.run("status", table).stdout)
     assert len(letters(table)) >= 10
+
+
+@pytest.mark.parametrize("mode", [[], ["--cdc", "debezium"]], ids=["appended", "mirrored"])
+def test_a_message_that_sns_lets_through_leaks_nothing(alluvium, table, mode):
+    (alluvium.folder / "in").write_bytes(lines([*WRAPPERS.values(), *ENCODED.values(), {"Records": CARD}]))
+    run = alluvium.start("ingest", "in", table, "--envelope", "sns", *DROP, *mode)
+    assert_nowhere(table, run.communicate(), alluvium.run("status", table).stdout)
 
 
 def test_a_redrive_with_the_right_envelope_lands_the_rest(alluvium, table):

@@ -280,7 +280,7 @@ def test_a_row_that_cannot_land_is_a_letter_that_a_redrive_lands(db, alluvium):
     db.drain("--partition-by", "region")
     db("insert into t values (3, repeat('y', 5000), 1234), (4, 'us', 0)")
     db.drain("--partition-by", "region")
-    assert [json.loads(letter["message"])["after"]["id"] for letter in letters(db.lake)] == [2, 3]
+    assert [json.loads(letter["bytes"])["after"]["id"] for letter in letters(db.lake)] == [2, 3]
     alluvium.run("redrive", db.path, "--transform", "region: 'long'")
     assert [(row["id"], str(row["total"])) for row in rows(db.table("t"))][:3] == [
         (1, "1.00"),

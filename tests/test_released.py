@@ -1,6 +1,7 @@
 """Tables that a release wrote must open whole, and be continued, by every later one."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -9,7 +10,7 @@ from support.function import LANDED
 from support.log import entry, visit_as_trino
 from support.program import ROOT, lines, numbered
 from support.readers import actions, delta, ids, letters, rows
-from support.released import CDC, DOCUMENT_IDS, FILE, LARGE, read_stream, read_topic, sqs_event
+from support.released import CDC, DOCUMENT_IDS, FILE, LARGE, LONG_AGO, read_stream, read_topic, sqs_event
 
 
 @pytest.fixture(params=["format-1", "format-2"])
@@ -21,8 +22,10 @@ only_format_1 = pytest.mark.parametrize("lake", ["format-1"], indirect=True)
 
 
 def test_a_file_goes_on_from_its_position(alluvium, tmp_path, lake):
-    (tmp_path / "moved").write_bytes(FILE + lines(numbered(4, 6, at="2026-01-02T10:00:00Z")))
-    assert alluvium.ingest("moved", lake / "append")["rows"] == 2
+    moved = tmp_path / "events.jsonl"
+    moved.write_bytes(FILE + lines(numbered(4, 6, at="2026-01-02T10:00:00Z")))
+    os.utime(moved, (LONG_AGO, LONG_AGO))
+    assert alluvium.ingest(moved, lake / "append")["rows"] == 2
     assert [(row["id"], row["day"].day) for row in rows(lake / "append")] == [(n, 1 + n // 4) for n in range(6)]
 
 

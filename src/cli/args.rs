@@ -114,8 +114,8 @@ const REWRITE_EXAMPLES: &str = "Examples:
 
 #[derive(Args)]
 pub struct Ingest {
-    /// A file, a folder or a pattern, - for standard input, objects (s3://BUCKET/PREFIX), a queue (sqs://NAME, its URL or its ARN),
-    /// streams (kinesis://NAME[,...] or an ARN), topics (kafka://HOST:PORT[,...]/TOPIC[,...]), or a
+    /// A file, a folder or a pattern, - for standard input, objects (s3://BUCKET/PREFIX), a queue (sqs://NAME, its URL
+    /// or its ARN), streams (kinesis://NAME[,...] or an ARN), topics (kafka://HOST:PORT[,...]/TOPIC[,...]), or a
     /// database (postgres://USER@HOST/DATABASE or mongodb://HOST/DATABASE)
     #[arg(value_parser = OsStringValueParser::new().try_map(Address::parse))]
     pub source: Address,

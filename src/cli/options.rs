@@ -334,7 +334,8 @@ impl PipelineOptions {
         self.written.0.options.insert("envelope".to_owned(), vec!["sns,records".to_owned()]);
     }
 
-    /// For a database as the source. Its dead letters are spelled as Debezium's events, so a redrive reads them as such.
+    /// For a database as the source. Its dead letters are spelled as Debezium's events, so a redrive reads them as
+    /// such.
     pub fn take_changes(&mut self) {
         self.cdc = Some(None);
         self.written.0.options.insert("cdc".to_owned(), vec!["debezium".to_owned()]);

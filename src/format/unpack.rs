@@ -366,7 +366,7 @@ impl<'a> Unpacker<'a> {
                 None => take(record, &place, options, sink)?,
                 // Its bytes are kept as they are, and need not be text.
                 Some(_) if envelope == Some(Envelope::Sns) && notified(record).is_none() => {
-                    take(record, &Place { wrapping: Wrapping::Unwrapped, ..place }, options, sink)?
+                    take(record, &place, options, sink)?
                 }
                 Some(Ok(_)) if envelope == Some(Envelope::Connect) => match self.blocks.unwrap(record) {
                     Ok((b"null", _)) => sink.empty(&place),

@@ -1,4 +1,5 @@
-//! The name of every number that Alluvium keeps in a table's `txn` actions. A stored format; see docs/internals/format.md.
+//! The name of every number that Alluvium keeps in a table's `txn` actions. A stored format; see
+//! docs/internals/format.md.
 
 use std::collections::BTreeMap;
 use std::fmt;

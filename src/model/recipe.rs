@@ -1,4 +1,5 @@
-//! The options that decide what a pipeline stores, as a table remembers them. A stored format; see docs/internals/format.md.
+//! The options that decide what a pipeline stores, as a table remembers them. A stored format; see
+//! docs/internals/format.md.
 
 use std::collections::BTreeMap;
 

@@ -109,7 +109,8 @@ impl Appender {
         self.rows.files.push(split).await
     }
 
-    /// Settles the columns of a new table, now that its first flush has been seen. False if the rows must be decoded again.
+    /// Settles the columns of a new table, now that its first flush has been seen. False if the rows must be decoded
+    /// again.
     pub fn complete(&mut self) -> Result<bool> {
         let Appended { basis, definition, tally: Tally { counts, .. }, .. } = &mut self.rows;
         if basis.as_ref().is_some_and(|basis| !basis.is_blank()) {

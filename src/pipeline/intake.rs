@@ -1,6 +1,7 @@
 //! Hands out a flush's batches, says when the flush is due, and can hand them out again.
 //!
-//! A flush that is due is *sealed*, and the next one opens while it lands. If it must be redone, the two become one again.
+//! A flush that is due is *sealed*, and the next one opens while it lands. If it must be redone, the two become one
+//! again.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

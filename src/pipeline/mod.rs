@@ -86,7 +86,8 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    /// The tables' options hold over those in `config`. Cancelling `stop` makes the pipeline commit what it has and end.
+    /// The tables' options hold over those in `config`. Cancelling `stop` makes the pipeline commit what it has and
+    /// end.
     pub fn new(
         config: Config,
         mut tables: Tables,
@@ -322,7 +323,8 @@ impl Pipeline {
         Ok(flush.into_flush())
     }
 
-    /// Also gives what was read of the next flush meanwhile. A failure to read it must wait for this one's acknowledgement.
+    /// Also gives what was read of the next flush meanwhile. A failure to read it must wait for this one's
+    /// acknowledgement.
     async fn land(&mut self, flush: Flush, intent: Intent) -> Result<(Outcome, Option<Result<Open>>)> {
         let intake = &mut self.gatherer.intake;
         let (check, parts, may_linger) =

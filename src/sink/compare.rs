@@ -249,7 +249,8 @@ impl Comparison {
         Ok(rows.chunk_by(|a, b| a.0 == b.0).filter_map(judge).collect())
     }
 
-    /// A difference counts only if the mirror has had no later change to its key, and a `second` copy agrees with the first.
+    /// A difference counts only if the mirror has had no later change to its key, and a `second` copy agrees with the
+    /// first.
     pub async fn find(&self, second: Option<&Table>, repairer: &mut Repairer, repairs: bool) -> Result<Findings> {
         let (mut findings, layout) = (Findings { rows: self.rows(), ..Findings::default() }, &self.layout);
         for pass in self.passes((repairer.budgets.whole.limit() / 4 / BYTES_A_ROW) as u64) {

@@ -1,4 +1,5 @@
-//! Erases the matching rows from one table: from its present, from its live files, and if asked from all that is stored.
+//! Erases the matching rows from one table: from its present, from its live files, and if asked from all that is
+//! stored.
 
 use std::collections::HashSet;
 use std::time::Duration;

@@ -236,7 +236,8 @@ impl History {
         Ok(())
     }
 
-    /// Gives it the columns of the main table as that is about to be. They are renamed and retyped alike, and never dropped.
+    /// Gives it the columns of the main table as that is about to be. They are renamed and retyped alike, and never
+    /// dropped.
     async fn follow(&mut self, main: &Table, to: &Definition, budgets: &Budgets) -> Result<Arc<Definition>> {
         let is_kept =
             |it: &&Column| !(RANK_COLUMNS.contains(&&*it.name) || (to.keying.marks_deletes && it.name == DELETED));

@@ -1,4 +1,5 @@
-//! What is amiss in a table until somebody cures it. The log, `status` and a metric all say it from the table's definition.
+//! What is amiss in a table until somebody cures it. The log, `status` and a metric all say it from the table's
+//! definition.
 
 use std::time::Duration;
 

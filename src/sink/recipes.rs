@@ -1,4 +1,5 @@
-//! What a table remembers of its pipelines' options, and which runs it refuses because they would store what those kept out.
+//! What a table remembers of its pipelines' options, and which runs it refuses because they would store what those kept
+//! out.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

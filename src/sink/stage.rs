@@ -1,4 +1,5 @@
-//! Makes a table's share ready to commit. Changes are folded onto what the table holds, which is read for what they lack.
+//! Makes a table's share ready to commit. Changes are folded onto what the table holds, which is read for what they
+//! lack.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -94,7 +94,8 @@ impl TableWriter {
         }
     }
 
-    /// Takes on a database table's own options. If several share the folder, the first one's hold, and all that they drop or hash.
+    /// Takes on a database table's own options. If several share the folder, the first one's hold, and all that they
+    /// drop or hash.
     pub fn adopt(&mut self, own: &Arc<TableOptions>) {
         if !std::mem::replace(&mut self.has_own_options, true) {
             (self.options, self.keys.settings) = (own.clone(), own.keys);

@@ -5,6 +5,7 @@ From tests/, `python -m support.released data/format-N` writes them. Once releas
 
 import base64
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -65,7 +66,7 @@ def read_stream(alluvium, table, records):
 def read_topic(alluvium, table, records):
     with Cluster() as cluster:
         topic = Topic(cluster, partitions=2)
-        topic.put(numbered(0, records))
+        topic.put(numbered(0, records), timestamp=LONG_AGO * 1000)
         return alluvium.ingest(topic, table, "--drain", *member())
 
 
@@ -82,6 +83,7 @@ def write(alluvium, folder):
     alluvium.ingest(source, folder / "append", "--partition-by", "day=date(at)")
     checkpoint_at(folder / "append", 2)
     source.write_bytes(FILE)
+    os.utime(source, (LONG_AGO, LONG_AGO))
     alluvium.ingest(source, folder / "append")
     source.unlink()
 

@@ -50,7 +50,8 @@ impl SourceOptions {
         let queue = AwsQueue::connect(address, &session.aws().await.sdk, role, meter.clone(), &world).await?;
         let mut settings = self.sqs(config, config.flush.interval);
         settings.is_fifo = address.is_fifo();
-        // A run that drains is followed by another that must find them. A worker that restarts would only use up their receives.
+        // A run that drains is followed by another that must find them. A worker that restarts would only use up their
+        // receives.
         settings.gives_back = self.drain;
         if self.is_sampling {
             // Each receive counts as a delivery, so no more are taken than are shown.

@@ -70,7 +70,8 @@ impl Folded {
 }
 
 impl ChangeDecoder {
-    /// The rows that the fold itself has made are decoded after it. If one is bad or needs new columns, it is done again.
+    /// The rows that the fold itself has made are decoded after it. If one is bad or needs new columns, it is done
+    /// again.
     pub async fn fold(&mut self, known: &Arc<Known>) -> Result<Outcome> {
         loop {
             let (read, batch, shared) = (self.read.clone(), self.batch.clone(), known.clone());

@@ -205,10 +205,11 @@ fn date(value: &[u8]) -> Option<String> {
 }
 
 fn timestamp(value: &[u8], unit: Option<TimeUnit>) -> Option<String> {
+    let infinite = if unit == Some(TimeUnit::Millis) { INFINITE / 1000 } else { INFINITE };
     let micros = match (value, integer(value)) {
         (b"\"infinity\"", _) => *MICROS.end(),
         (b"\"-infinity\"", _) => *MICROS.start(),
-        (_, Some(number)) if number.unsigned_abs() >= INFINITE => {
+        (_, Some(number)) if number.unsigned_abs() >= infinite => {
             *if number > 0 { MICROS.end() } else { MICROS.start() }
         }
         (_, number) => return Some(instant(number?, unit?)),

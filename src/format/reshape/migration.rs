@@ -49,8 +49,9 @@ fn default_of(field: &Field, column: &Column) -> Result<(ArrayRef, Option<String
 }
 
 impl Migration {
-    /// From a table's columns and keying to those of the relation, whose `key` is given. A new field that has no default
-    /// gets its column with its first rows, and one that `is_left_out` gets none. One that `is_hashed` is only renamed or dropped.
+    /// From a table's columns and keying to those of the relation, whose `key` is given. A new field that has no
+    /// default gets its column with its first rows, and one that `is_left_out` gets none. One that `is_hashed` is only
+    /// renamed or dropped.
     pub fn new(
         (stored, partitions, keying): (&[Column], &[Partition], &Keying),
         (relation, key): (&Relation, &[String]),

@@ -28,7 +28,8 @@ fn push(cell: &[u8], kind: CellKind, builder: &mut Builder) -> Option<bool> {
 }
 
 impl Rows<'_> {
-    /// `columns` are [those of](Self::columns_named) the header's fields. False, with nothing added, if it does not fit.
+    /// `columns` are [those of](Self::columns_named) the header's fields. False, with nothing added, if it does not
+    /// fit.
     #[inline]
     pub fn push_cells(
         &mut self,

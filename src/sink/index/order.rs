@@ -1,4 +1,5 @@
-//! What a keyed table records of the order of its changes, in `txn` actions. A stored format; see docs/internals/format.md.
+//! What a keyed table records of the order of its changes, in `txn` actions. A stored format; see
+//! docs/internals/format.md.
 
 use crate::delta::{Proposal, Table};
 use crate::merge::Run;

@@ -142,6 +142,18 @@ pub struct Outage {
 }
 
 impl Outage {
+    /// `None`, after a pause, if the failure may pass.
+    pub async fn or_later<T>(outcome: Result<T>) -> Result<Option<T>> {
+        match outcome {
+            Err(error) if error.is::<Self>() => {
+                tracing::warn!("{error:#}; trying again, and nothing is lost meanwhile");
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                Ok(None)
+            }
+            outcome => outcome.map(Some),
+        }
+    }
+
     pub fn error(words: impl Into<String>) -> anyhow::Error {
         Self { words: words.into(), is_unreachable: false }.into()
     }

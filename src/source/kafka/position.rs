@@ -44,7 +44,8 @@ pub struct PartitionKeys {
     epoch: AppId,
     /// The offset that the fingerprint was stored with. kafka-delta-ingest moves the offset and not this.
     last_position: AppId,
-    /// How far before that offset the message is, or -1 for no fingerprint. It seldom changes, and so is seldom written.
+    /// How far before that offset the message is, or -1 for no fingerprint. It seldom changes, and so is seldom
+    /// written.
     last_gap: AppId,
     last_hash: AppId,
 }

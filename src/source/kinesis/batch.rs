@@ -42,7 +42,8 @@ impl Aggregate {
     }
 }
 
-/// `None` for an ordinary record, which is what one with a wrong checksum is, or with more parts than a message may hold.
+/// `None` for an ordinary record, which is what one with a wrong checksum is, or with more parts than a message may
+/// hold.
 fn aggregate(data: &Bytes) -> Option<Aggregate> {
     let (body, checksum) = data.strip_prefix(&AGGREGATE)?.split_last_chunk::<16>()?;
     let aggregate = (Md5::digest(body)[..] == checksum[..]).then(|| Aggregate::decode(data.slice_ref(body)).ok())?;

@@ -88,8 +88,8 @@ fn token_document(token: &[u8]) -> Document {
     doc! {"_data": token.iter().map(|byte| format!("{byte:02x}")).collect::<String>()}
 }
 
-/// A place's `changes` are 1 if its token is an event's, and 0 if it only marks a time. DocumentDB's tokens do not sort,
-/// so there they count the events that share the time.
+/// A place's `changes` are 1 if its token is an event's, and 0 if it only marks a time. DocumentDB's tokens do not
+/// sort, so there they count the events that share the time.
 pub struct Changes {
     server: Server,
     facts: Facts,

@@ -243,17 +243,7 @@ impl Session<'_> {
 pub(super) fn rereader(server: Server, facts: Facts, world: World) -> Rereader {
     Arc::new(move |relation, _, keys| {
         let (server, facts, world) = (server.clone(), facts.clone(), world.clone());
-        async move {
-            match reread(&server, &facts, relation, keys, &world).await {
-                Err(error) if error.is::<Outage>() => {
-                    tracing::warn!("{error:#}; trying again, and nothing is lost meanwhile");
-                    tokio::time::sleep(Duration::from_secs(1)).await;
-                    Ok(None)
-                }
-                outcome => outcome.map(Some),
-            }
-        }
-        .boxed()
+        async move { Outage::or_later(reread(&server, &facts, relation, keys, &world).await).await }.boxed()
     })
 }
 

@@ -176,14 +176,10 @@ pub(super) fn rereader(
         let (server, source, world) = (server.clone(), source.clone(), world.clone());
         async move {
             let Some(table) = table else { return Ok(None) };
-            match reread(&*server, (&table, relation), (key, keys), (source, &world)).await {
-                Err(error) if error.is::<Changed>() || error.is::<Outage>() => {
-                    tracing::warn!("{error:#}; trying again, and nothing is lost meanwhile");
-                    tokio::time::sleep(Duration::from_secs(1)).await;
-                    Ok(None)
-                }
-                outcome => outcome.map(Some),
-            }
+            let outcome = reread(&*server, (&table, relation), (key, keys), (source, &world)).await;
+            let passing =
+                |error: anyhow::Error| if error.is::<Changed>() { Outage::error(format!("{error:#}")) } else { error };
+            Outage::or_later(outcome.map_err(passing)).await
         }
         .boxed()
     })

@@ -85,7 +85,8 @@ impl Mirrored {
         (self.copy, self.unsettled) = (Progress::Due, Vec::new());
     }
 
-    /// Takes the table as it is `now`, which is before the position `until`. Gives the reason if it must be copied again.
+    /// Takes the table as it is `now`, which is before the position `until`. Gives the reason if it must be copied
+    /// again.
     pub fn follow(&mut self, mut now: Table, until: i64, has_rules: bool, came_empty: &[u32]) -> Option<&'static str> {
         let reason = self.reason_to_copy(&now, has_rules, came_empty);
         let (old, is_same) = (&self.table, self.table.id == now.id);

@@ -113,7 +113,8 @@ impl Pump {
         }
     }
 
-    /// With nothing new to confirm it reports 0 as flushed, since an old position would keep the server from shutting down.
+    /// With nothing new to confirm it reports 0 as flushed, since an old position would keep the server from shutting
+    /// down.
     async fn send_status(&mut self) -> Result<()> {
         let (stored, received) = (*self.stored.borrow_and_update(), self.seen.received.load(Relaxed));
         // The reader has checked the slot before it waits for its first message.

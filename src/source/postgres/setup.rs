@@ -1,4 +1,5 @@
-//! What comes before reading: the server's settings, the slot and the publication, and whether its log goes on from ours.
+//! What comes before reading: the server's settings, the slot and the publication, and whether its log goes on from
+//! ours.
 
 use std::sync::Arc;
 use std::time::Duration;
