@@ -129,3 +129,67 @@ def test_on_s3(alluvium, remote):
 def test_an_empty_or_unknown_match_is_refused(alluvium, table, match, code, words):
     alluvium.land([person(1, "a")], table)
     assert words in alluvium.run("erase", table, "--match", match, code=code).stderr and ids(table) == [1]
+
+
+@pytest.mark.parametrize("path", ["public/a", "public/{table}", "{schema}/{table}"])
+def test_one_of_many_tables_loses_its_own_dead_letters_and_no_other(alluvium, tmp_path, path):
+    lake, options = tmp_path / "lake", [*CDC, "--schema", "id long"]
+    events = [change("c", person(id, ADA), 1, table="a") for id in (1, "bad")]
+    events += [change("c", {"id": id, "seen": ADA}, 2, table="b", schema="other") for id in (1, "bad")]
+    alluvium.land(events, lake / "{schema}/{table}", *options)
+    alluvium.run("erase", lake / path, "--match", f"email={ADA}", "--now")
+    kept = [] if path.startswith("{") else [str(lake / "other/b")]
+    assert [letter["table"] for letter in letters(lake)] == kept and not holders(lake / "public", ADA)
+
+
+def test_dead_letters_are_erased_from_every_place_that_they_went_to(alluvium, tmp_path):
+    lake = tmp_path / "lake"
+    for place in [[], ["--dead-letters", lake / "first"], ["--dead-letters", lake / "second"]]:
+        alluvium.land([person(1, "bob"), person("bad", ADA)], lake / "t", "--key", "id", "--schema", "id long", *place)
+    alluvium.run("erase", lake / "t", "--match", f"email={ADA}", "--now")
+    assert not holders(lake, ADA)
+
+
+def test_a_dead_letter_is_found_by_a_transform_or_an_old_name(alluvium, table):
+    options = ["--key", "id", "--schema", "id long", "--transform", "owner: user.n"]
+    alluvium.land([{"id": 1, "user": {"n": 7}}, {"id": "x", "user": {"n": 7}, "note": NAME}], table, *options)
+    alluvium.land([{"id": 2, "user": {"n": 8}}, {"id": "y", "user": {"n": 8}, "note": FORMER}], table, *options)
+    alluvium.land([{"id": "z", "user": {"n": 9}}], table, *options, code=1)
+    alluvium.run("erase", table, "--match", "owner=7", "--now")
+    assert not holders(table, NAME) and len(letters(table)) == 2
+    alluvium.run("rewrite", table, "--rename", "user=person")
+    alluvium.run("erase", table, "--match", "person.n=8", "--now")
+    assert not holders(table, FORMER) and len(letters(table)) == 1
+
+
+def test_a_dead_letter_that_lacks_the_field_is_found_by_its_key(alluvium, table):
+    alluvium.land([change("c", {"id": 1, "email": ADA}, 1), change("c", {"id": 2, "email": "b"}, 2)], table, *CDC)
+    broken = [change("x", {"id": id, "name": name}, 3) for id, name in [(1, NAME), (2, "Bob")]]
+    alluvium.land(broken, table, *CDC, code=1)
+    assert len(letters(table)) == 2
+    alluvium.run("erase", table, "--match", f"email={ADA}", "--now")
+    assert not holders(table, NAME) and len(letters(table)) == 1
+
+
+def test_a_dead_letter_that_cannot_tell_is_left_and_reported(alluvium, tmp_path, table):
+    source = tmp_path / "in.csv"
+    source.write_text("id,name\n7,a\n8,b\n7,one,too many\n")
+    alluvium.ingest(source, table)
+    done = alluvium.run("erase", table, "--match", "id=7", "--now", code=1)
+    assert "1 dead letter" in done.stdout and ids(table) == [8] and len(letters(table)) == 1
+
+
+@pytest.mark.parametrize("match", ["price=7.499", "name=a ", "id=1,2"])
+def test_a_value_that_is_only_near_erases_nothing(alluvium, table, match):
+    alluvium.land([{"id": 1, "name": "a", "price": 7.5}], table, "--schema", "price decimal(9,2)")
+    assert "No row matches" in alluvium.run("erase", table, "--match", match).stdout and ids(table) == [1]
+
+
+def test_a_derived_partitions_value_matches_and_vacuumed_files_lose_their_statistics(alluvium, table):
+    records = [{"id": id, "at": f"2026-01-0{id}T08:00:00Z", "name": name} for id, name in [(1, NAME), (2, "Bob")]]
+    for record in records * 2:
+        alluvium.land([record], table, "--partition-by", "day=date(at)")
+    alluvium.run("erase", table, "--match", "day=2026-01-01")
+    alluvium.run("vacuum", table, "--retain", "0s", "--force")
+    alluvium.run("erase", table, "--match", "id=1", "--now")
+    assert ids(table) == [2, 2] and not holders(table, NAME)

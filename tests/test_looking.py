@@ -88,3 +88,21 @@ def test_a_hangup_commits_what_has_been_read(alluvium, table):
     wait_until(lambda: exists(table) and count(table) == 2)
     worker.send_signal(signal.SIGHUP)
     assert worker.wait() == 0 and ids(table) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("where", "expected"), [("at > '2026-01-01T01:00:00+01:00'", [1]), ("name < 'b'", [0]), ("name >= 'b'", [1])]
+)
+def test_text_and_times_are_ordered(alluvium, tmp_path, where, expected):
+    records = [{"id": id, "name": name, "at": f"2026-01-01T00:{id}0:00Z"} for id, name in enumerate("ab")]
+    alluvium.land(records, tmp_path / "all")
+    shown = alluvium.run("show", tmp_path / "all", "--where", where, "--json").stdout
+    assert [json.loads(line)["id"] for line in shown.splitlines()] == expected
+    alluvium.land(records, tmp_path / "some", "--where", where)
+    assert ids(tmp_path / "some") == expected
+
+
+def test_a_number_is_not_silently_compared_with_text(alluvium, table):
+    report = alluvium.land([{"id": 0, "n": 7}, {"id": 1, "n": "7"}], table, "--where", "n > `5`")
+    assert ids(table) == [0] and report["dead_letters"] == 1
+    assert "backticks" in alluvium.run("show", table, "--where", "id == '0'", code=1).stderr

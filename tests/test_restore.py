@@ -123,3 +123,12 @@ def test_history_says_what_each_commit_did(alluvium, table):
         "pipeline default made the table, wrote 3 rows, kept 1 dead letter",
     ]
     assert [(it["version"], it["rows_written"]) for it in history(alluvium, table)] == [(2, 0), (1, 1), (0, 3)]
+
+
+def test_a_path_that_names_only_some_of_many_tables_is_refused(alluvium, tmp_path):
+    lake, then = tmp_path / "lake", None
+    for id in range(2):
+        then = datetime.now(UTC).isoformat()
+        alluvium.land([change("c", {"id": id}, id + 1)], lake / "{schema}/{table}", *CDC)
+    assert "all of its placeholders" in alluvium.run("restore", lake / "public/{table}", "--time", then, code=1).stderr
+    assert ids(lake / "public/t") == [0, 1]

@@ -2,12 +2,15 @@
 
 import json
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.changes import change, typed
 from support.database import QUICK
 from support.program import wait_until
 from support.readers import count, delta, query, rows
+from support.stored import holders
 
 KEY = {"ALLUVIUM_HASH_KEY": "k" * 32}
 
@@ -151,3 +154,43 @@ def test_a_mirror_whose_table_is_gone_is_reported_and_keeps_its_rows(db, stateme
     db(statement)
     assert verify(db, "--repair", code=1)["not_in_database"] == [str(db.table("u"))]
     assert count(db.table("u")) == 1
+
+
+@pytest.mark.parametrize("path", ["public/t", "public/{table}"])
+def test_part_of_a_lake_is_compared_with_its_own_options(db, alluvium, tmp_path, path):
+    db("create table a (id int primary key, card text); create table t (id int primary key, card text, n int)")
+    db("insert into a values (1, 'x'); insert into t values (1, 'secret', 1)")
+    file = tmp_path / "pipelines.toml"
+    file.write_text(
+        f'[pipelines.shop]\nsource = "{db.url}"\ntable = "{db.path}"\ndrain = true\n'
+        '[pipelines.shop.tables."public.t"]\ndrop = ["card"]\n'
+    )
+    alluvium.run("run", file)
+    alluvium.run("verify", db.url, db.lake / path)
+    unseen(db, "update t set n = 2")
+    alluvium.run("verify", db.url, db.lake / path, "--repair")
+    assert [row["n"] for row in rows(db.table("t"))] == [2] and not holders(db.lake, "secret")
+
+
+def test_rows_with_no_key_that_come_and_go_raise_no_alarm(db):
+    db("create table t (n int)", "alter table t replica identity full", "insert into t select generate_series(1, 50)")
+    db.drain()
+    db.follow()
+    with ThreadPoolExecutor() as pool:
+        check = pool.submit(db.alluvium.run, "verify", db.url, db.path)
+        while not check.done():
+            db("delete from t; insert into t select generate_series(1, 50)")
+            time.sleep(0.02)
+        assert "equal" in check.result().stdout
+
+
+@pytest.mark.parametrize("migration", ["rename n to m", "alter n type text using 'n' || n", "add m int default 7"])
+def test_a_mirror_that_has_not_followed_a_migration_is_not_repaired(db, migration):
+    db("create table t (id int primary key, n int)", "insert into t values (1, 1)")
+    db.drain()
+    db(f"alter table t {migration}")
+    version = delta(db.table("t")).version()
+    assert verify(db, "--repair", code=1)["migrated"] == [str(db.table("t"))]
+    assert delta(db.table("t")).version() == version
+    db.drain()
+    assert verify(db)["equal"]

@@ -1,5 +1,6 @@
 //! `alluvium erase`.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::path::PathBuf;
 
@@ -13,13 +14,13 @@ use super::report::{bill, command_line, count};
 use super::show::unknown_column;
 use super::upkeep::{Common, existing};
 use super::values::memory;
-use super::{print, progress};
+use super::{Session, print, progress, status};
 use crate::delta::{Definition, Table};
 use crate::format::{Condition, Matcher};
 use crate::model::{Column, Timestamp, Type, column_name, fold_name};
 use crate::pipeline::Memory;
 use crate::runtime::allocator;
-use crate::sink::{Budgets, Eraser, Erasure, History};
+use crate::sink::{Budgets, DeadLetters, Eraser, Erasure, History, Senders, Sought};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -88,20 +89,64 @@ fn matcher(given: Vec<Condition>, tables: &[Table]) -> Result<Matcher> {
 }
 
 fn describe(erasure: &Erasure, is_rehearsal: bool) -> String {
-    let [remove, delete, give] = match is_rehearsal {
-        true => ["Would remove", "delete", "Time travel and the change feed would start"],
-        false => ["Removed", "deleted", "Time travel and the change feed now start"],
-    };
+    let [remove, delete] = if is_rehearsal { ["Would remove", "delete"] } else { ["Removed", "deleted"] };
     let files = (erasure.files_deleted > 0).then(|| format!(", and {delete} {}", count(erasure.files_deleted, "file")));
-    let past = erasure.first_readable_version.map(|version| format!(" {give} at version {version}."));
+    let past = erasure.first_readable_version.map(|version| match is_rehearsal {
+        true => " Time travel and the change feed would give up every version so far.".to_owned(),
+        false => format!(" Time travel and the change feed now start at version {version}."),
+    });
     let (rows, table) = (count(erasure.rows_removed, "row"), printable(&erasure.table));
     format!("{remove} {rows} from {table}{}.{}\n", files.unwrap_or_default(), past.unwrap_or_default())
+}
+
+/// Every table of dead letters that the tables or their roots have sent to, and where the roots' other tables are.
+async fn letter_tables(
+    usual: DeadLetters,
+    tables: &[Table],
+    is_rehearsal: bool,
+    session: &Session,
+) -> Result<(Vec<Table>, BTreeSet<String>)> {
+    let (mut roots, mut others) = (Vec::<Table>::new(), BTreeSet::new());
+    let members = |root: &Table| {
+        let place = root.store().identity().rsplit_once('/').map_or("", |(place, _)| place);
+        Vec::from_iter(status::folders_of(root).map(|folder| format!("{place}/{folder}")))
+    };
+    others.extend(tables.iter().flat_map(members));
+    for table in tables {
+        if !others.contains(table.store().identity())
+            && let Some((_, root)) = status::root_of(table.store(), session).await
+        {
+            others.extend(members(&root));
+            roots.push(root);
+        }
+    }
+    others.retain(|place| tables.iter().all(|table| table.store().identity() != place));
+
+    let mut all = BTreeMap::from([(usual.store().identity().to_owned(), usual)]);
+    for table in tables.iter().chain(&roots) {
+        for place in DeadLetters::places_of(table) {
+            let elsewhere = match place {
+                Some(place) => Some(session.stores(&place, None).await?.0),
+                None => None,
+            };
+            let letters = DeadLetters::new(table.store(), elsewhere)?;
+            let letters = all.entry(letters.store().identity().to_owned()).or_insert(letters);
+            if !is_rehearsal && letters.is_latest_of(table) {
+                letters.publish(table).await?;
+            }
+        }
+    }
+    let mut found = Vec::new();
+    for letters in all.values() {
+        found.extend(existing(letters).await?);
+    }
+    Ok((found, others))
 }
 
 pub async fn run(Arguments { common, conditions, now, dry_run, receipt, memory }: Arguments) -> Result<()> {
     let (session, report) = common.start()?;
     allocator::bound(memory.0);
-    let (mut tables, mut letters) = common.open(&session).await?;
+    let (mut tables, letters) = common.open(&session).await?;
     let (matcher, started) = (matcher(conditions, &tables)?, session.world.now());
     let cannot_write = |path: &PathBuf| format!("cannot write the receipt {}", path.display());
     let receipt = receipt.map(|path| std::fs::File::create(&path).with_context(|| cannot_write(&path))).transpose()?;
@@ -111,22 +156,25 @@ pub async fn run(Arguments { common, conditions, now, dry_run, receipt, memory }
     }
     let (mut erasures, mut expiry) = (Vec::new(), [Timestamp(0); 2]);
     let work = async {
+        let (mut letters, others) = letter_tables(letters, &tables, dry_run, &session).await?;
+        let (mut sought, mut histories) = (Vec::<Sought>::new(), Vec::new());
         for table in &mut tables {
             let mut history = session.history(table).await?;
-            let keys = eraser.keys(table, history.as_mut()).await?;
-            // The table's own rows tell the keys, so they are the last to go.
-            for table in history.iter_mut().chain([&mut *table]) {
-                erasures.push(
-                    eraser.erase(table, &keys).await.with_context(|| format!("cannot erase from {}", table.name()))?,
-                );
+            sought.push(eraser.seek(table, history.as_mut(), !letters.is_empty()).await?);
+            histories.push(history);
+        }
+        // A table's own rows tell the keys, so they are the last to go.
+        let senders = Senders { sought: &sought, others };
+        for table in &mut letters {
+            erasures.push(eraser.erase_letters(table, &senders).await?);
+            expiry = expiry.max(table.expiry()?);
+        }
+        for ((table, history), sought) in tables.iter_mut().zip(&mut histories).zip(&sought) {
+            for table in history.iter_mut().chain([table]) {
+                let erasure = eraser.erase(table, sought).await;
+                erasures.push(erasure.with_context(|| format!("cannot erase from {}", table.name()))?);
                 expiry = expiry.max(table.expiry()?);
             }
-            if !dry_run {
-                letters.publish(table).await?;
-            }
-        }
-        if let Some(mut letters) = existing(&letters).await? {
-            erasures.push(eraser.erase_letters(&mut letters).await?);
         }
         anyhow::Ok(())
     };
@@ -136,6 +184,18 @@ pub async fn run(Arguments { common, conditions, now, dry_run, receipt, memory }
     let mut words: String = erasures.iter().filter(is_touched).map(|erasure| describe(erasure, dry_run)).collect();
     if words.is_empty() {
         words = format!("No row matches in {}.\n", count(erasures.iter().map(|it| it.files_searched).sum(), "file"));
+        if eraser.matcher.0.iter().flat_map(|it| &it.values).any(|value| value.contains(',')) {
+            words += "A comma is part of a value. Write several as --match id=1 id=2.\n";
+        }
+    }
+    let doubtful = Vec::from_iter(erasures.iter().filter(|it| it.letters_in_doubt > 0));
+    for Erasure { table, letters_in_doubt, .. } in &doubtful {
+        words += &format!(
+            "{} in {} may match: a short value cannot be told where fields have no names. See `alluvium show`, and \
+             match a longer value or use `alluvium redrive --discard`.\n",
+            count(*letters_in_doubt, "dead letter"),
+            printable(table)
+        );
     }
     let [files, log] = expiry.map(|time| time.to_string().split('T').next().unwrap_or_default().to_owned());
     if !now {
@@ -166,6 +226,7 @@ pub async fn run(Arguments { common, conditions, now, dry_run, receipt, memory }
             count(spared.len() as u64, "file"),
             command_line("vacuum", &common.table.to_string())
         ),
+        _ if now && !dry_run && !doubtful.is_empty() => bail!("dead letters that may match are left, as said above"),
         _ => Ok(()),
     }
 }

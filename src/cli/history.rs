@@ -42,8 +42,14 @@ fn in_words(commit: &Commit) -> String {
     let or = |words: &str| changes.clone().unwrap_or_else(|| words.to_owned());
     match (&commit.engine, &commit.pipeline, commit.operation.as_str()) {
         (Some(engine), _, operation) => format!("{engine} ran {operation}: {}", or("changed no rows")),
+        (_, Some(pipeline), _) if commit.is_redrive => {
+            format!("a redrive for pipeline {pipeline} {}", or("discarded dead letters"))
+        }
         (_, Some(pipeline), _) => format!("pipeline {pipeline} {}", or("recorded its position")),
         (.., "OPTIMIZE") => format!("packed {removed} into {added}"),
+        (.., "REWRITE") if commit.changes_definition => {
+            format!("changed its columns or partitions, and rewrote {removed} into {added}")
+        }
         (.., "REWRITE") => format!("rewrote {removed} into {added}"),
         (.., "DELETE") => format!("erased rows: {}", or("none were left")),
         (.., "REPAIR") => format!("repaired from the database: {}", or("changed no rows")),

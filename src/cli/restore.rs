@@ -74,9 +74,9 @@ pub async fn run(Arguments { common, version, time, dry_run }: Arguments) -> Res
     let is_history = |table: &Table| table.definition().is_some_and(|it| History::is_one(it));
     let (mut sides, mut mains): (Vec<_>, Vec<_>) = tables.into_iter().partition(is_history);
     let last = mains.last().context("a history is put back with its table; name that")?;
-    if !is_many && let Some((_, root)) = status::root_of(last.store(), &session).await {
+    if let Some((_, root)) = status::root_of(last.store(), &session).await {
         bail!(
-            "{} is one of many tables whose positions are in {}; give the path with its placeholders, and --time",
+            "{} is one of many tables whose positions are in {}; give the path with all of its placeholders, and --time",
             last.name(),
             root.name()
         );

@@ -1,6 +1,6 @@
 //! `alluvium show`.
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, BooleanArray, RecordBatch};
 use arrow_cast::display::{ArrayFormatter, FormatOptions};
@@ -15,7 +15,7 @@ use crate::delta::log::actions::Add;
 use crate::delta::{Location, Scan, Table, Version};
 use crate::format::Expression;
 use crate::json;
-use crate::model::{Column, VARIANT, is_near_miss};
+use crate::model::{Column, Type, VARIANT, is_near_miss};
 
 const DEFAULT_ROWS: usize = 20;
 const CELL_CHARACTERS: usize = 120;
@@ -49,8 +49,12 @@ pub struct Arguments {
 }
 
 pub fn unknown_column(columns: &[Column], option: &str, name: &str) -> anyhow::Error {
-    let names = Vec::from_iter(Column::paths(columns).into_iter().map(|(path, _)| path));
+    let mut names = Vec::from_iter(Column::paths(columns).into_iter().map(|(path, _)| path));
+    names.dedup();
     let cure = match names.iter().find(|it| it.eq_ignore_ascii_case(name) || is_near_miss(name, it)) {
+        Some(near) if near == name && name.contains('.') => {
+            format!("name all of {:?}", name.split('.').next().unwrap_or(name))
+        }
         Some(near) => format!("did you mean {near:?}?"),
         None => format!("it has {}", cell(&names.join(", "), 400)),
     };
@@ -102,6 +106,17 @@ pub async fn run(arguments: Arguments) -> Result<()> {
         read.extend(Vec::from_iter(more.cloned()));
     }
 
+    for (path, is_number) in filter.iter().flat_map(|filter| filter.constants()) {
+        let Some(Column { kind, .. }) = Column::at(all, &path) else { continue };
+        let holds_numbers = kind.integer_digits().is_some() || matches!(kind, Type::Float | Type::Double);
+        let holds_text = *kind == Type::String || kind.is_time();
+        let (is_slip, cure) = if is_number { (holds_text, "'quotes'") } else { (holds_numbers, "`backticks`") };
+        ensure!(
+            !is_slip,
+            "--where can never match {:?}, which is of type {kind}; write its value in {cure}",
+            path.join(".")
+        );
+    }
     let files = files(&table, filter).await?.into_iter().map(|file| (file, None)).collect();
     let mut scan = Scan::new(table.store(), definition.clone(), files).of_columns(read);
     let mut room = arguments.limit.unwrap_or(if arguments.json { usize::MAX } else { DEFAULT_ROWS });

@@ -12,7 +12,7 @@ use super::print;
 use super::report::{Report, bill, count};
 use super::session::Session;
 use super::values::{duration, flush_size, memory, prices};
-use crate::delta::{Chore, Effort, Location, Packing, Retention, Table};
+use crate::delta::{Chore, Effort, Location, Packing, Retention, Table, no_table};
 use crate::meter::Prices;
 use crate::pipeline::Memory;
 use crate::runtime::allocator;
@@ -25,7 +25,7 @@ pub struct Common {
 
     /// Where the dead letters are kept, if not in their usual place
     #[arg(long, value_name = "TABLE")]
-    dead_letters: Option<Location>,
+    pub dead_letters: Option<Location>,
 
     /// A file that overrides the built-in prices
     #[arg(long, value_name = "FILE", value_parser = prices)]
@@ -86,12 +86,10 @@ impl Common {
             tables.push(Table::open_to_write(place.child(&folder)?).await?);
         }
         let root = Table::open_to_write(root).await?;
-        ensure!(
-            root.version().is_some() || !tables.is_empty(),
-            "there is no Delta table at {}; check the path",
-            self.table
-        );
-        if let (None, Some(place)) = (&self.dead_letters, DeadLetters::place_of(&root)) {
+        ensure!(root.version().is_some() || !tables.is_empty(), no_table(&self.table));
+        // A path may name only some of a root's tables.
+        let place = [&root].into_iter().chain(&tables).find_map(DeadLetters::place_of);
+        if let (None, Some(place)) = (&self.dead_letters, place) {
             letters = DeadLetters::new(root.store(), session.stores(&self.table.location, Some(&place)).await?.1)?;
         }
         tables.extend(root.version().is_some().then_some(root));

@@ -5,6 +5,7 @@ use foldhash::HashMap;
 use serde::Serialize;
 
 use super::log::actions::{Action, Add, DeletionVector};
+use super::log::txn::Txns;
 use super::{Log, Table, Version};
 use crate::model::{AppId, Timestamp};
 
@@ -23,12 +24,15 @@ pub struct Commit {
     pub files_added: u64,
     pub files_removed: u64,
     pub dead_letters: u64,
+    pub is_redrive: bool,
     pub changes_definition: bool,
     pub restored_to: Option<i64>,
 }
 
 impl Commit {
-    fn of(version: Version, actions: &[Action], log: &Log) -> Self {
+    fn of(version: Version, actions: &[Action]) -> Self {
+        let mut txns = Txns::default();
+        actions.iter().filter_map(|action| action.txn.clone()).for_each(|txn| _ = txns.read(txn));
         let info = actions.iter().find_map(|action| action.commit_info.as_deref());
         let (detail, note) = (|name| info?.details.get(name), info.and_then(|info| info.note.as_ref()));
         let text = |name| Some(detail(name)?.as_str()?.to_owned());
@@ -37,7 +41,8 @@ impl Commit {
         let removed = HashMap::from_iter(removes.map(|it| (&it.path, masked(&it.deletion_vector))));
         let adds = actions.iter().filter_map(|action| action.add.as_deref());
         let (kept, new): (Vec<_>, Vec<_>) = adds.partition(|add| removed.contains_key(&add.path));
-        let letters = note.iter().flat_map(|note| &note.dead_letters).flat_map(|side| &side.add);
+        let letters_note = note.and_then(|note| note.dead_letters.as_ref());
+        let letters = letters_note.iter().flat_map(|side| &side.add);
         let millis = detail("timestamp").and_then(|it| it.as_i64()).or(new.first().map(|add| add.modification_time));
         let live = |add: &&Add| Some(add.rows()?.saturating_sub(masked(&add.deletion_vector)));
         Self {
@@ -51,8 +56,9 @@ impl Commit {
             files_added: new.len() as u64,
             files_removed: removed.len().saturating_sub(kept.len()) as u64,
             dead_letters: letters.filter_map(Add::rows).sum(),
+            is_redrive: letters_note.is_some_and(|side| side.consumed.is_some()),
             changes_definition: actions.iter().any(|action| action.meta_data.is_some()),
-            restored_to: log.positions().get(&AppId::Restored(version.0)).copied(),
+            restored_to: txns.positions.get(&AppId::Restored(version.0)).copied(),
         }
     }
 }
@@ -60,7 +66,7 @@ impl Commit {
 impl Table {
     /// `None` if it has been cleaned away.
     pub async fn commit_at(&self, version: Version) -> Result<Option<Commit>> {
-        Ok(self.log.entry(version).await?.map(|actions| Commit::of(version, &actions, &self.log)))
+        Ok(self.log.entry(version).await?.map(|actions| Commit::of(version, &actions)))
     }
 
     /// Only for reading.

@@ -168,7 +168,7 @@ impl Table {
 
     /// The definition of a table that must exist.
     pub fn existing(&self) -> Result<&Arc<Definition>> {
-        self.definition().with_context(|| format!("there is no Delta table at {}; check the path", self.name()))
+        self.definition().with_context(|| no_table(self.name()))
     }
 
     pub fn positions(&self) -> &Positions {
@@ -236,4 +236,8 @@ pub async fn probe(store: &Store) -> Result<()> {
 
 pub fn disk_failure() -> &'static str {
     "cannot keep temporary files in $TMPDIR, or /tmp if that is not set; make room there, or name another folder in TMPDIR"
+}
+
+pub fn no_table(place: impl std::fmt::Display) -> String {
+    format!("there is no Delta table at {place}; check the path, and give that of many tables with its placeholders")
 }

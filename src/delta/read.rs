@@ -125,14 +125,15 @@ impl Projection {
 
     pub fn conform(&self, stored: RecordBatch, file: &Add) -> Result<RecordBatch> {
         let (stored, definition) = (StructArray::from(stored), &*self.definition);
-        let column = |column: &Column| match definition.is_partition(column) {
-            true => {
-                let value = file.partition_values.get(definition.physical_name(column)).and_then(Option::as_deref);
+        // A replaced file may be from when the table had other partitions.
+        let column = |column: &Column| match file.partition_values.get(definition.physical_name(column)) {
+            Some(value) => {
+                let value = value.as_deref();
                 let values: StringArray =
                     std::iter::repeat_n(value.filter(|text| !text.is_empty()), stored.len()).collect();
                 conform(&(Arc::new(values) as ArrayRef), column, definition)
             }
-            false => member(&stored, column, definition),
+            None => member(&stored, column, definition),
         };
         let columns = self.columns.iter().map(column).collect::<Result<_>>()?;
         let options = RecordBatchOptions::new().with_row_count(Some(stored.len()));

@@ -29,7 +29,7 @@ pub use self::change::{
 };
 pub use self::envelope::{Envelope, notified};
 pub use self::inflate::{inflate, is_compressed, transcode};
-pub use self::matching::{Condition, Matcher};
+pub use self::matching::{Condition, Matcher, Record};
 pub use self::pattern::{Naming, Pattern};
 pub use self::reshape::{Migration, Reshape, Setback};
 use self::rows::Extras;

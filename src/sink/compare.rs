@@ -3,7 +3,7 @@
 //! Rows' hashes are summed in buckets by their keys. Only the buckets whose sums differ are then read row by row, as
 //! many at a time as fit in memory.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -27,6 +27,8 @@ const BUCKETS: usize = 1 << 16;
 const SHOWN_KEYS: usize = 5;
 /// What a row takes while its bucket is compared, with its key's state if it differs.
 const BYTES_A_ROW: usize = 256;
+const UNFIT: &str =
+    "its columns cannot hold the database's values; give them the database's types with `alluvium rewrite --schema`";
 
 /// When a database was read.
 #[derive(Clone, Copy)]
@@ -249,16 +251,29 @@ impl Comparison {
         Ok(rows.chunk_by(|a, b| a.0 == b.0).filter_map(judge).collect())
     }
 
+    /// The keys as the mirror's index has them. It knows a row with no key by the hash that was stored with it.
+    async fn indexed(&self, mut keys: Vec<KeyHash>) -> Result<Vec<KeyHash>> {
+        let column = Column::named(&self.copy.existing()?.columns, ROW_HASH).filter(|_| self.layout.key == 0);
+        let Some(column) = column.map(std::slice::from_ref) else { return Ok(keys) };
+        let places = HashMap::<_, _>::from_iter(keys.iter().copied().zip(0_usize..));
+        let mut scan = self.copy.scan().await?.of_columns([&self.layout.compared, column].concat());
+        while let Some(rows) = scan.next().await? {
+            let mut found = vec![None; rows.num_rows()];
+            self.layout.digest(&rows, |row, key, _| found[row] = places.get(&key))?;
+            KeyHash::of_rows(&rows.columns()[self.layout.compared.len()..], column, |row, stored| {
+                found[row].into_iter().for_each(|place| keys[*place] = stored);
+            })?;
+        }
+        Ok(keys)
+    }
     /// A difference counts only if the mirror has had no later change to its key, and a `second` copy agrees with the
     /// first.
     pub async fn find(&self, second: Option<&Table>, repairer: &mut Repairer, repairs: bool) -> Result<Findings> {
         let (mut findings, layout) = (Findings { rows: self.rows(), ..Findings::default() }, &self.layout);
         for pass in self.passes((repairer.budgets.whole.limit() / 4 / BYTES_A_ROW) as u64) {
             let differing = self.differing(&pass, second).await?;
-            let mut are_newer = vec![false; differing.len()];
-            if layout.key > 0 {
-                are_newer = repairer.are_newer(&Vec::from_iter(differing.iter().map(|it| it.0))).await?;
-            }
+            let keys = self.indexed(differing.iter().map(|it| it.0).collect()).await?;
+            let are_newer = repairer.are_newer(&keys).await?;
             let [mut missing, mut extra, mut different] = [(); 3].map(|()| HashSet::new());
             for ((key, [copied, mirrored], has_changed), is_newer) in differing.into_iter().zip(are_newer) {
                 let (found, keys) = match () {
@@ -306,7 +321,7 @@ impl Comparison {
                 keys.extend(is_wanted[row].then_some(key));
             })?;
             let is_wanted = BooleanArray::from(is_wanted);
-            let rows = conformed(filter_record_batch(&rows, &is_wanted)?, repairer.columns()?, world)?;
+            let rows = conformed(filter_record_batch(&rows, &is_wanted)?, repairer.columns()?, world).context(UNFIT)?;
             let [stored, read] =
                 [conformed(rows.clone(), &layout.compared, world)?, filter_record_batch(&compared, &is_wanted)?];
             ensure!(
@@ -315,7 +330,7 @@ impl Comparison {
                     .convert_columns(stored.columns())?
                     .iter()
                     .eq(layout.converter.convert_columns(read.columns())?.iter()),
-                "its columns cannot hold the database's values; give them the database's types with `alluvium rewrite --schema`"
+                UNFIT
             );
             bytes += rows.get_array_memory_size();
             batches.extend((!keys.is_empty()).then_some((rows, keys)));

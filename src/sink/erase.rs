@@ -1,12 +1,13 @@
 //! Erases the matching rows from one table: from its present, from its live files, and if asked from all that is
 //! stored.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use arrow_array::RecordBatch;
 use arrow_array::cast::AsArray;
+use arrow_cast::display::array_value_to_string;
 use roaring::RoaringTreemap;
 use serde::Serialize;
 
@@ -15,9 +16,9 @@ use super::index::{KeyIndex, KeySettings};
 use super::upkeep::FILE_BYTES;
 use crate::delta::log::actions::Add;
 use crate::delta::{
-    ChangeType, CommitOutcome, Effort, Feed, Outlet, Packing, Proposal, Scan, Search, Table, Version, mask,
+    ChangeType, CommitOutcome, Definition, Effort, Feed, Outlet, Packing, Proposal, Scan, Search, Table, Version, mask,
 };
-use crate::format::Matcher;
+use crate::format::{Condition, Matcher, Record};
 use crate::model::{Column, KeyHash, OnDataLoss};
 
 /// After losing this often, it asks writers for a turn.
@@ -42,15 +43,22 @@ pub struct Erasure {
     pub files_deleted: u64,
     /// Set if earlier versions can no longer be read.
     pub first_readable_version: Option<Version>,
+    /// Dead letters that may match, and do not tell.
+    pub letters_in_doubt: u64,
     #[serde(skip)]
     pub spared: Vec<String>,
 }
 
-/// Some keys of a table, by which the other versions of their rows are known.
-#[derive(Default)]
-pub struct Keys {
-    columns: Vec<Column>,
+/// What is looked for in one table, in its history and among its dead letters.
+pub struct Sought {
+    /// Where the table is, as its dead letters name it.
+    table: String,
+    matcher: Matcher,
+    /// The keys by which the other versions of the rows are known.
+    key: Vec<Column>,
     hashes: HashSet<KeyHash>,
+    /// A record that matches any of these has one of the keys.
+    by_key: Vec<Matcher>,
 }
 
 fn hashes(rows: &RecordBatch, key: &[Column]) -> Result<Vec<KeyHash>> {
@@ -68,72 +76,125 @@ fn key_of(table: &Table) -> Result<Vec<Column>> {
     Ok(names.filter_map(|name| Column::named(&definition.columns, name).cloned()).collect())
 }
 
-fn letters(matcher: &Matcher, rows: &RecordBatch) -> Vec<bool> {
-    let parts = |row: usize| {
-        let columns = ["bytes", "key", "attributes", "error"].into_iter().filter_map(|name| rows.column_by_name(name));
-        Vec::from_iter(columns.filter_map(|column| match column.as_binary_opt::<i32>() {
-            Some(bytes) => Some(bytes.value(row)),
-            None => Some(column.as_string_opt::<i32>()?.value(row).as_bytes()),
-        }))
+/// One for each set of keys that differ only in their last column.
+fn key_matchers(table: &Definition, key: &[Column], keys: impl Iterator<Item = Vec<String>>) -> Vec<Matcher> {
+    let mut groups = BTreeMap::<_, BTreeSet<_>>::new();
+    for mut values in keys {
+        let last = values.pop();
+        groups.entry(values).or_default().extend(last);
+    }
+    let condition = |(column, values): (&Column, _)| {
+        Condition::new(vec![column.name.clone()], values).in_table(&table.columns, table.recipes.values())
     };
-    (0..rows.num_rows()).map(|row| matcher.record(&parts(row))).collect()
+    let matcher = |(first, last): (Vec<String>, _)| {
+        Matcher(
+            key.iter()
+                .zip(first.into_iter().map(|value| BTreeSet::from([value])).chain([last]))
+                .map(condition)
+                .collect(),
+        )
+    };
+    groups.into_iter().map(matcher).collect()
+}
+
+fn bytes_of<'r>(rows: &'r RecordBatch, column: &str, row: usize) -> &'r [u8] {
+    let Some(values) = rows.column_by_name(column) else { return &[] };
+    let text = || values.as_string_opt::<i32>().map(|text| text.value(row).as_bytes());
+    values.as_binary_opt::<i32>().map(|bytes| bytes.value(row)).or_else(text).unwrap_or_default()
+}
+
+/// The tables that dead letters come from.
+pub struct Senders<'s> {
+    pub sought: &'s [Sought],
+    /// Where those are that have not been named. Their letters stay.
+    pub others: BTreeSet<String>,
 }
 
 impl Eraser {
-    /// The keys that have ever matched, but for those whose rows are somebody else's now.
-    pub async fn keys(&self, table: &mut Table, history: Option<&mut Table>) -> Result<Keys> {
-        let (columns, mut found) = (key_of(table)?, HashSet::new());
-        if columns.is_empty() {
-            return Ok(Keys::default());
-        }
-        for table in [Some(&mut *table), history].into_iter().flatten() {
+    /// Whether each letter matches, or `None` if it may.
+    fn letters(&self, senders: &Senders, rows: &RecordBatch) -> Vec<Option<bool>> {
+        let judge = |row: usize| {
+            let table = String::from_utf8_lossy(bytes_of(rows, "table", row));
+            if senders.others.contains(&*table) {
+                return Some(false);
+            }
+            // A table that has been moved is named by its old place.
+            let only = senders.sought.first().filter(|_| senders.sought.len() == 1 && senders.others.is_empty());
+            let own = senders.sought.iter().find(|it| it.table == table).or(only);
+            let matcher = own.map_or(&self.matcher, |own| &own.matcher);
+            let parts = ["bytes", "key", "attributes", "error"].map(|name| Record::new(bytes_of(rows, name, row)));
+            let has_key = own.is_some_and(|own| own.by_key.iter().any(|key| key.fields(&parts[..2])));
+            let is_match = has_key || matcher.record(&parts);
+            (is_match || !matcher.doubts(&parts[0])).then_some(is_match)
+        };
+        (0..rows.num_rows()).map(judge).collect()
+    }
+    /// Its keys are those that have ever matched, but for those whose rows are somebody else's now.
+    pub async fn seek(&self, table: &mut Table, history: Option<&mut Table>, has_letters: bool) -> Result<Sought> {
+        let (definition, columns, mut found) = (table.existing()?.clone(), key_of(table)?, HashMap::new());
+        let own = self.matcher.0.iter().map(|it| it.in_table(&definition.columns, definition.recipes.values()));
+        let (place, matcher) = (table.store().identity().to_owned(), Matcher(own.collect()));
+        let spell = |rows: &RecordBatch, row: usize| {
+            let values = columns.iter().filter(|_| has_letters).filter_map(|column| rows.column_by_name(&column.name));
+            values.map(|values| array_value_to_string(values, row)).collect::<Result<Vec<_>, _>>()
+        };
+        for table in [Some(&mut *table), history].into_iter().flatten().filter(|_| !columns.is_empty()) {
             let mut search = Search::new(|rows, file| {
-                let matches = self.matcher.rows(rows, file)?;
+                let matches = matcher.rows(rows, file)?;
                 if matches.contains(&true) {
-                    found.extend(hashes(rows, &columns)?.into_iter().zip(&matches).filter(|it| *it.1).map(|it| it.0));
+                    for (row, hash) in hashes(rows, &columns)?.into_iter().enumerate().filter(|(row, _)| matches[*row])
+                    {
+                        found.insert(hash, spell(rows, row)?);
+                    }
                 }
                 Ok(Vec::new())
             });
             search.live(table).await?;
             if self.is_now {
                 let replaced = table.replaced_files().await?;
-                search.among(table, replaced).await;
+                search.among(table, replaced).await?;
             }
         }
         let mut scan = table.scan().await?;
         while !found.is_empty()
             && let Some(rows) = scan.next().await?
         {
-            let others = hashes(&rows, &columns)?.into_iter().zip(self.matcher.rows(&rows, "")?).filter(|it| !it.1);
+            let others = hashes(&rows, &columns)?.into_iter().zip(matcher.rows(&rows, "")?).filter(|it| !it.1);
             others.for_each(|(hash, _)| _ = found.remove(&hash));
         }
-        Ok(Keys { columns, hashes: found })
+        let hashes = found.keys().copied().collect();
+        let by_key = key_matchers(&definition, &columns, found.into_values().filter(|values| !values.is_empty()));
+        Ok(Sought { table: place, matcher, key: columns, hashes, by_key })
     }
 
-    pub async fn erase(&self, table: &mut Table, keys: &Keys) -> Result<Erasure> {
+    pub async fn erase(&self, table: &mut Table, sought: &Sought) -> Result<Erasure> {
         let search = Search::new(|rows, file| {
-            let mut matches = self.matcher.rows(rows, file)?;
-            if !keys.hashes.is_empty() {
-                matches
-                    .iter_mut()
-                    .zip(hashes(rows, &keys.columns)?)
-                    .for_each(|(is, key)| *is |= keys.hashes.contains(&key));
+            let mut matches = sought.matcher.rows(rows, file)?;
+            if !sought.hashes.is_empty() {
+                let keys = hashes(rows, &sought.key)?;
+                matches.iter_mut().zip(keys).for_each(|(is, key)| *is |= sought.hashes.contains(&key));
             }
             Ok(matches)
         });
-        self.erase_found(table, search).await
+        self.erase_found(table, &sought.matcher, search).await
     }
 
-    pub async fn erase_letters(&self, table: &mut Table) -> Result<Erasure> {
-        self.erase_found(table, Search::new(|rows, _| Ok(letters(&self.matcher, rows)))).await
+    pub async fn erase_letters(&self, table: &mut Table, senders: &Senders<'_>) -> Result<Erasure> {
+        let search =
+            Search::new(|rows, _| Ok(self.letters(senders, rows).iter().map(|it| *it == Some(true)).collect()));
+        let (mut erasure, mut scan) = (self.erase_found(table, &self.matcher, search).await?, table.scan().await?);
+        while let Some(rows) = scan.next().await? {
+            erasure.letters_in_doubt += self.letters(senders, &rows).iter().filter(|it| it.is_none()).count() as u64;
+        }
+        Ok(erasure)
     }
 
-    async fn erase_found(&self, table: &mut Table, mut search: Search<'_>) -> Result<Erasure> {
+    async fn erase_found(&self, table: &mut Table, matcher: &Matcher, mut search: Search<'_>) -> Result<Erasure> {
         let mut erasure = Erasure { table: table.name().to_owned(), ..Erasure::default() };
         for look in 1..=LOOKS {
             let held = self.take_out(table, &mut search, &mut erasure).await?;
             if self.is_now {
-                let swept = table.sweep(&mut search, &self.matcher, self.is_rehearsal).await?;
+                let swept = table.sweep(&mut search, matcher, self.is_rehearsal).await?;
                 let next = (held > 0).then(|| Version::after(table.version()));
                 erasure.first_readable_version = erasure.first_readable_version.max(swept.first_version).max(next);
                 (erasure.files_deleted, erasure.spared) = (erasure.files_deleted + swept.files + held, swept.spared);

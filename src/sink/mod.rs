@@ -34,7 +34,7 @@ mod writer;
 pub use self::budgets::Budgets;
 pub use self::catalog::{Catalog, Glue, table_name};
 pub use self::compare::{Comparison, Findings, Reading};
-pub use self::erase::{Eraser, Erasure};
+pub use self::erase::{Eraser, Erasure, Senders, Sought};
 pub use self::flush::{Appended, Flush, Routed, Sample, Share, Tally};
 pub use self::history::History;
 pub use self::index::{DeletionVectors, KeySettings};

@@ -53,6 +53,7 @@ impl Repairer {
         table.refresh().await?;
         let keying = &table.existing()?.keying;
         index.sync(table, &keying.key).await?;
+        let states = if keying.is_keyless() { index.equals(keys).await? } else { index.key_states(keys).await? };
         let epoch = index.timeline().ended.len() as u32;
         let is_newer = |rank: Rank| {
             // Debezium gives a change's own position, which may be far before its commit's.
@@ -63,8 +64,8 @@ impl Repairer {
                 || (keying.relation.is_none() && rank.arrival >= self.reading.time.0)
         };
         let is_truncated = index.floors(table).truncated.is_some_and(is_newer);
-        let states = index.key_states(keys).await?.into_iter();
-        Ok(states.map(|state| Some(state).filter(|it| !is_truncated && !it.rank.is_some_and(is_newer))).collect())
+        let has_changed = |it: &KeyState| it.rank.into_iter().chain(it.equals.iter().map(|it| it.0)).any(is_newer);
+        Ok(states.into_iter().map(|state| Some(state).filter(|it| !is_truncated && !has_changed(it))).collect())
     }
 
     pub async fn are_newer(&mut self, keys: &[KeyHash]) -> Result<Vec<bool>> {

@@ -58,8 +58,7 @@ fn cells(status: &Status, now: Timestamp) -> [String; 7] {
     });
     let notices = status.notices.iter().map(|notice| notice.kind);
     let left_out = database.filter(|database| !database.left_out.is_empty()).map(|_| "tables-left-out");
-    let others =
-        [left_out, status.fault.as_ref().map(|_| "dead-letters-lost"), status.advice.first().map(|_| "advice")];
+    let lost = status.fault.as_ref().map(|_| "dead-letters-lost");
     [
         printable(&status.table),
         status.statistics.rows.map_or("?".to_owned(), |rows| HumanCount(rows).to_string()),
@@ -67,7 +66,7 @@ fn cells(status: &Status, now: Timestamp) -> [String; 7] {
         backlog,
         HumanCount(status.dead_letters).to_string(),
         HumanCount(status.rescued.rescued_rows).to_string(),
-        Vec::from_iter(notices.chain(others.into_iter().flatten())).join(", "),
+        Vec::from_iter(notices.chain(left_out).chain(lost).chain(status.advice_kinds.iter().copied())).join(", "),
     ]
 }
 

@@ -71,6 +71,8 @@ struct Status {
     upkeep: BTreeMap<&'static str, Timing>,
     advice: Vec<String>,
     #[serde(skip)]
+    advice_kinds: Vec<&'static str>,
+    #[serde(skip)]
     can_be_packed: bool,
     #[serde(skip)]
     predates_recipes: bool,
@@ -96,7 +98,8 @@ struct Timing {
 
 pub async fn run(arguments: Arguments) -> Result<()> {
     let session = Session::to_read()?;
-    let (text, is_file) = (&arguments.table, std::path::Path::new(&arguments.table).is_file());
+    let (text, path) = (&arguments.table, std::path::Path::new(&arguments.table));
+    let is_file = path.is_file() || (text.ends_with(".toml") && !text.contains("://") && !path.exists());
     let parse = || text.parse::<Address>().unwrap_or_else(|why| exit_with(&printable(&format!("{text:?}: {why}"))));
     let address = (!is_file).then(parse);
     let Some(Address { location, template: None }) = address else {
@@ -172,11 +175,13 @@ async fn gather(
         notices: notices(table.existing()?, table.name()),
         upkeep: Chore::ALL.map(timing).into(),
         advice: Vec::new(),
+        advice_kinds: Vec::new(),
         predates_recipes: table.existing()?.predates_recipes(),
         can_be_packed: table.needs_optimizing(packing).await?,
         fault: wholeness.err().map(|error| format!("{error:#}")),
     };
-    status.advice = text::advice(&status, now);
+    (status.advice_kinds, status.advice) = text::advice(&status, now).into_iter().unzip();
+    status.advice_kinds.dedup();
     Ok(status)
 }
 

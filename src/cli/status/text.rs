@@ -19,22 +19,26 @@ pub fn relative(time: Timestamp, now: Timestamp) -> String {
     if time > now { format!("in {span}") } else { format!("{span} ago") }
 }
 
-pub fn advice(status: &Status, now: Timestamp) -> Vec<String> {
+/// Each sentence comes after a short name for it.
+pub fn advice(status: &Status, now: Timestamp) -> Vec<(&'static str, String)> {
     let (statistics, command) = (&status.statistics, |name| command_line(name, &status.table));
     let can_be_packed = status.can_be_packed;
     let small: u64 = statistics.file_sizes.iter().filter(|class| class.from_mib < 32).map(|class| class.files).sum();
     let options = if status.predates_recipes { ", with the pipeline's options for decoding" } else { "" };
     let mut advice = Vec::new();
-    let mut add = |holds: bool, words: String| advice.extend(holds.then_some(words));
+    let mut add = |kind, holds: bool, words: String| advice.extend(holds.then_some((kind, words)));
     add(
+        "small-files",
         small >= 100 && can_be_packed,
         format!("{small} files are small, which slows readers: {}", command("optimize")),
     );
     add(
+        "small-partitions",
         small >= 100 && !can_be_packed,
         format!("{small} files are small and each is alone in its partition: partition a new table more coarsely"),
     );
     add(
+        "masked-rows",
         statistics.masked_share >= 0.2,
         format!(
             "{:.0}% of the stored rows are masked: {} --purge",
@@ -43,11 +47,17 @@ pub fn advice(status: &Status, now: Timestamp) -> Vec<String> {
         ),
     );
     add(
+        "large-log",
         statistics.log_bytes > statistics.data_bytes && statistics.log_files >= 100,
         "the log is larger than the data: commit less often, with a longer --flush-interval or batch window".to_owned(),
     );
-    add(status.dead_letters > 0, format!("fix the dead letters' causes, then{options}: {}", command("redrive")));
     add(
+        "dead-letters",
+        status.dead_letters > 0,
+        format!("fix the dead letters' causes, then{options}: {}", command("redrive")),
+    );
+    add(
+        "rescued-values",
         !status.rescued.rescued_by_column.is_empty(),
         format!(
             "give rescued values a type that holds them, or rescued times their --time-unit or --date-order: {} --schema 'COLUMN TYPE'",
@@ -56,7 +66,8 @@ pub fn advice(status: &Status, now: Timestamp) -> Vec<String> {
     );
     for database in status.pipelines.values().filter_map(|pipeline| pipeline.database.as_ref()) {
         add(
-            database.slot.is_some() && database.lag_seconds > 86_400 && database.tables_to_copy == 0,
+            "idle-slot",
+database.slot.is_some() && database.lag_seconds > 86_400 && database.tables_to_copy == 0,
             "no change has landed for a day; if the pipeline is not running, its slot retains all WAL since: start it, \
              or run `alluvium detach`"
                 .to_owned(),
@@ -66,6 +77,7 @@ pub fn advice(status: &Status, now: Timestamp) -> Vec<String> {
         // Compaction is skipped, and not recorded, while there is nothing to pack.
         let is_overdue = timing.next.is_some_and(|next| now.since(next) > Duration::from_secs(86_400));
         add(
+            "upkeep-overdue",
             is_overdue && (*chore == "vacuum" || can_be_packed),
             format!("no writer has run {chore} when it was due: {}", command(chore)),
         );

@@ -48,7 +48,8 @@ impl Mirrors {
         stop: &CancellationToken,
     ) -> Result<Copy> {
         let folder = tempfile::tempdir().with_context(disk_failure)?;
-        let address = Address { location: Location::Folder(folder.path().join("copy")), ..self.address.clone() };
+        let address =
+            Address { location: Location::Folder(folder.path().join("copy-to-compare")), ..self.address.clone() };
         let check = |options: &_| exit_on(crate::cli::PipelineOptions::conflict(options, &address));
         let config: Config = self.options.visiting(&self.options.name, &for_copies(self.recipe.clone()), check)?;
         let place = session.stores(&address.location, None).await?.0;

@@ -19,9 +19,9 @@ use super::signals::stop_on_signal;
 use super::values::{duration, memory};
 use super::{PipelineOptions, Session, exit_on, print, progress, recipe, source, status};
 use crate::delta::Table;
-use crate::model::{AppId, EpochField, Recipe, TableField, Timestamp};
+use crate::model::{AppId, Column, EpochField, Recipe, TableField, Timestamp};
 use crate::pipeline::Memory;
-use crate::sink::{Address, Budgets, Comparison, Findings, History, Repairer};
+use crate::sink::{Address, Budgets, Comparison, Findings, History, ROOT, Repairer};
 use crate::source::database::Cursor;
 
 const BETWEEN_LOOKS: Duration = Duration::from_millis(250);
@@ -66,10 +66,20 @@ struct Mirrors {
     tables: BTreeMap<String, Table>,
     /// All that there are, whichever pipeline's.
     folders: Vec<String>,
+    /// What the root's names for the folders start with, if the path names only some of its tables.
+    prefix: String,
     options: PipelineOptions,
     recipe: Recipe,
 }
 
+/// Whether a table that reads PostgreSQL itself has another form of its database table than the copy has.
+fn has_migrated(mirror: &Table, copy: &Table) -> bool {
+    let (Some(own), Some(now)) = (mirror.definition(), copy.definition()) else { return false };
+    let is_retyped = |it: &Column| Column::named(&own.columns, &it.name).is_some_and(|own| own.kind != it.kind);
+    !own.keying.numbers.is_empty()
+        && ((own.keying.relation, &own.keying.numbers) != (now.keying.relation, &now.keying.numbers)
+            || now.columns.iter().any(is_retyped))
+}
 impl Mirrors {
     async fn open(arguments: &Arguments, session: &Session) -> Result<Self> {
         let (address, mut tables) = (arguments.table.clone(), BTreeMap::new());
@@ -78,10 +88,15 @@ impl Mirrors {
         for folder in address.discover(&place).await? {
             tables.insert(folder.clone(), Table::open(place.child(&folder)?).await?);
         }
-        let folders = tables.keys().cloned().collect();
+        let (folders, mut prefix) = (tables.keys().cloned().collect(), String::new());
         if address.template.is_none() {
             tables.insert(String::new(), root.fork());
-            root = status::root_of(&place, session).await.map_or(root, |(_, root)| root);
+        }
+        if (address.template.is_none() || root.version().is_none())
+            && let Some((folder, table)) = tables.first_key_value()
+            && let Some((whole, above)) = status::root_of(table.store(), session).await
+        {
+            (prefix, root) = (whole.strip_suffix(folder).unwrap_or_default().to_owned(), above);
         }
         tables.retain(|_, table| table.layout().is_some_and(|it| !it.keying.key.is_empty()));
         ensure!(!tables.is_empty(), "there is no mirror at {address}; check the path");
@@ -99,11 +114,55 @@ impl Mirrors {
         }
         let mut options = recipe::parse(&Recipe::default())?;
         (options.name, options.memory, options.reconfigure) = (name.to_owned(), arguments.memory, true);
-        Ok(Self { address, root, tables, folders, options, recipe: recipes.get(name).cloned().unwrap_or_default() })
+        let mut recipe = recipes.get(name).cloned().unwrap_or_default();
+        let mut own = tables.values().filter_map(|table| table.definition()?.recipes.get(name));
+        if address.template.is_none() {
+            // One of many has the options of its pattern, and lacks the drops that came after its last change.
+            let drops = recipe.options.remove_entry("drop").into_iter().collect();
+            recipe = recipe::overlay(own.next().unwrap_or(&recipe), &Recipe { options: drops, ..Recipe::default() });
+        } else if root.version().is_none() {
+            ensure!(
+                own.all(|it| *it == recipe),
+                "the tables at {address} have different options, and no {ROOT} tells why; verify each by its own path"
+            );
+        }
+        Ok(Self { address, root, tables, folders, prefix, options, recipe })
     }
 
-    fn could_name(&self, folder: &str) -> bool {
-        self.address.template.as_ref().is_some_and(|template| template.values(folder).is_some())
+    /// Whether the path could name one of the root's folders, and it is gone.
+    fn is_lost(&self, folder: &str) -> bool {
+        let (Some(template), Some(own)) = (&self.address.template, folder.strip_prefix(&self.prefix)) else {
+            return false;
+        };
+        template.values(own).is_some() && !self.folders.iter().any(|it| it == own)
+    }
+
+    async fn check_copied(&self, session: &Session) -> Result<()> {
+        let database = status::database::of(&self.root, &self.options.name, session).await?;
+        let is_copied = database.is_none_or(|it| it.tables_to_copy == 0);
+        ensure!(is_copied, "{} is still being copied; verify it once that has ended", self.address);
+        Ok(())
+    }
+
+    /// A running mirror takes some seconds to notice a migration that changes no row.
+    async fn wait_for_migrations(&mut self, copy: &Copy, patience: Duration, session: &Session) -> Result<()> {
+        let lags = |(folder, mirror): &(&String, &mut Table)| {
+            copy.tables.get(*folder).is_some_and(|(_, table)| has_migrated(mirror, table))
+        };
+        let (cursor, end) = (self.cursor(), Instant::now() + patience);
+        let mut lagging = Vec::from_iter(self.tables.iter_mut().filter(lags));
+        if lagging.is_empty() || !copy.database.may_be_followed(&cursor).await? {
+            return Ok(());
+        }
+        while !lagging.is_empty() && Instant::now() < end {
+            sleep(BETWEEN_LOOKS).await;
+            for (_, mirror) in &mut lagging {
+                mirror.refresh().await?;
+            }
+            lagging.retain(lags);
+        }
+        self.root.refresh().await?;
+        self.check_copied(session).await
     }
 
     fn cursor(&self) -> Cursor {
@@ -165,18 +224,18 @@ impl Mirrors {
 
 async fn verify(arguments: &Arguments, session: &Session, stop: &CancellationToken) -> Result<Outcome> {
     let mut mirrors = Mirrors::open(arguments, session).await?;
-    if let Some(database) = status::database::of(&mirrors.root, &mirrors.options.name, session).await? {
-        ensure!(
-            database.tables_to_copy == 0,
-            "{} is still being copied; verify it once that has ended",
-            arguments.table
-        );
-    }
+    mirrors.check_copied(session).await?;
     let copy = mirrors.copy(&arguments.source, session, stop).await?;
     ensure!(!copy.tables.is_empty(), "the database has no table that {} mirrors; check the URL", arguments.table);
+    let waiting = mirrors.wait_for_migrations(&copy, arguments.wait, session);
+    progress::during(session.meter.clone(), |_| "waiting for the mirror".to_owned(), waiting).await?;
     let (mut outcome, mut differing) = (Outcome::new(&mirrors, &copy), Vec::new());
     let compare = async {
         for (folder, (_, table)) in &copy.tables {
+            if has_migrated(&mirrors.tables[folder], table) {
+                outcome.set_migrated(&mirrors.tables[folder]);
+                continue;
+            }
             let comparison = Comparison::new(mirrors.tables[folder].fork(), table.fork(), copy.reading).await?;
             outcome.set(&comparison.mirror, Findings { rows: comparison.rows(), ..Findings::default() });
             differing.extend((!comparison.is_equal()).then_some((folder, comparison)));
@@ -196,6 +255,9 @@ async fn verify(arguments: &Arguments, session: &Session, stop: &CancellationTok
         comparison.refresh().await?;
     }
     differing.retain(|(_, comparison)| !comparison.is_equal());
+    for (_, comparison) in differing.extract_if(.., |(folder, it)| has_migrated(&it.mirror, &copy.tables[*folder].1)) {
+        outcome.set_migrated(&comparison.mirror);
+    }
     // Only where a row has a key and its commit's position does it tell by itself whether it is newer than the copy.
     let is_exact =
         |mirror: &Table| mirrors.is_direct() && mirror.definition().is_some_and(|it| !it.keying.is_keyless());

@@ -22,6 +22,8 @@ pub struct Outcome {
     /// The folders of mirrors that the pipeline has written, and that are gone.
     lost: BTreeSet<String>,
     not_mirrored: BTreeSet<String>,
+    /// Mirrors that were not compared, since their columns are not their database tables' of that moment.
+    migrated: BTreeSet<String>,
     /// The database's rows that would be dead letters.
     unlandable_rows: u64,
     /// Set if the mirror has stopped short of the comparison.
@@ -31,12 +33,12 @@ pub struct Outcome {
 impl Outcome {
     pub fn new(mirrors: &Mirrors, copy: &Copy) -> Self {
         let unmet = mirrors.tables.iter().filter(|(folder, _)| !copy.tables.contains_key(*folder));
-        let is_lost = |folder: &&str| mirrors.could_name(folder) && !mirrors.folders.iter().any(|it| it == folder);
         Self {
             tables: BTreeMap::new(),
             not_in_database: unmet.map(|(_, table)| table.name().to_owned()).collect(),
-            lost: folders_of(&mirrors.root).filter(is_lost).map(str::to_owned).collect(),
+            lost: folders_of(&mirrors.root).filter(|it| mirrors.is_lost(it)).map(str::to_owned).collect(),
             not_mirrored: copy.unmirrored.clone(),
+            migrated: BTreeSet::new(),
             unlandable_rows: copy.dead_letters,
             complete_as_of: None,
         }
@@ -46,6 +48,10 @@ impl Outcome {
         self.tables.insert(mirror.name().to_owned(), findings);
     }
 
+    pub fn set_migrated(&mut self, mirror: &Table) {
+        self.tables.remove(mirror.name());
+        self.migrated.insert(mirror.name().to_owned());
+    }
     /// Whether it is equal to its database table, or has been made so.
     pub fn is_right(&self, mirror: &Table) -> bool {
         self.tables.get(mirror.name()).is_some_and(|found| found.repaired == found.differences())
@@ -63,7 +69,10 @@ impl Outcome {
         let lost = self.lost.iter().map(|it| format!("{it}: the mirror is gone; copy it again with --resync"));
         let rows = count(self.unlandable_rows, "row");
         let bad = (self.unlandable_rows > 0).then(|| format!("{rows} of the database cannot land, as said above"));
-        gone.chain(lost).chain(bad).collect()
+        let migrated = self.migrated.iter().map(|it| {
+            format!("{it}: its database table's columns have changed; let the pipeline follow that, and verify again")
+        });
+        gone.chain(lost).chain(migrated).chain(bad).collect()
     }
 
     pub fn json(&self) -> Result<String> {

@@ -12,7 +12,7 @@ pub mod notes;
 mod protocol;
 mod replay;
 pub mod schema;
-mod txn;
+pub mod txn;
 mod visits;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use arrow_array::RecordBatch;
 use foldhash::{HashMap, HashSet};
+use percent_encoding::percent_decode_str;
 use roaring::RoaringTreemap;
 
 use super::choose::Packing;
@@ -13,10 +14,11 @@ use super::copy::copy;
 use super::needed::by_path;
 use super::optimize::{Followed, Optimized};
 use super::vacuum::{BEFORE_COMMIT, Listed, name};
-use crate::delta::log::actions::{Add, object_path};
+use crate::delta::log::Wanted;
+use crate::delta::log::actions::{Add, Properties, object_path};
 use crate::delta::{Scan, StoredObject, Table, Version};
-use crate::format::Matcher;
-use crate::model::Timestamp;
+use crate::format::{Matcher, Record};
+use crate::model::{Column, Timestamp};
 
 /// Is given rows and their file's path, and tells which of them are wanted.
 type Test<'a> = Box<dyn FnMut(&RecordBatch, &str) -> Result<Vec<bool>> + 'a>;
@@ -75,19 +77,47 @@ impl<'a> Search<'a> {
     }
 
     /// Those of the files that are not live which hold any. One that cannot be read may.
-    pub async fn among(&mut self, table: &Table, objects: Vec<StoredObject>) -> Vec<StoredObject> {
-        let mut holders = Vec::new();
+    pub async fn among(&mut self, table: &Table, objects: Vec<StoredObject>) -> Result<Vec<StoredObject>> {
+        let (mut holders, mut cut_short) = (Vec::new(), table.long_partition_values().await?);
+        let definition = table.existing()?;
+        let present = |(name, value): (String, Option<String>)| {
+            (
+                Column::named(&definition.columns, &name).map_or(&*name, |it| definition.physical_name(it)).to_owned(),
+                value,
+            )
+        };
         for object in objects {
-            let file = Add { path: object.path.replace('%', "%25"), size: object.size, ..Add::default() };
+            let values = cut_short.remove(&object.path).unwrap_or_else(|| partition_values(&object.path));
+            let (path, partition_values) = (object.path.replace('%', "%25"), values.into_iter().map(present).collect());
+            let file = Add { path, partition_values, size: object.size, ..Add::default() };
             if !self.file(table, &file).await.is_ok_and(|(rows, _)| rows.is_empty()) {
                 holders.push(object);
             }
         }
-        holders
+        Ok(holders)
     }
 }
 
+/// Those that a file's folders spell.
+fn partition_values(path: &str) -> Properties {
+    let plain = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let pairs = path.split('/').filter_map(|folder| folder.split_once('='));
+    pairs
+        .map(|(name, value)| (plain(name), Some(plain(value)).filter(|it| it != "__HIVE_DEFAULT_PARTITION__")))
+        .collect()
+}
+
 impl Table {
+    /// By path: those of the replaced files whose folders do not spell them whole.
+    async fn long_partition_values(&self) -> Result<HashMap<String, Properties>> {
+        let (mut all, mut replay) = (HashMap::default(), self.log.replay(self.version(), Wanted::Everything));
+        while let Some(actions) = replay.next().await? {
+            let removed = actions.iter().flat_map(|action| &action.remove);
+            let known = removed.filter_map(|file| Some((object_path(&file.path), file.partition_values.clone()?)));
+            all.extend(known.filter(|(path, values)| !values.is_empty() && *values != partition_values(path)));
+        }
+        Ok(all)
+    }
     /// Replaces live files by copies without their masked rows. Another writer may come first.
     pub async fn purge(&mut self, files: Vec<Add>, packing: Packing) -> Result<()> {
         let paths = files.iter().map(|file| (object_path(&file.path), Some(file.clone())));
@@ -131,14 +161,14 @@ impl Table {
         let named = self.named_files(&log, listed_at, matcher).await?;
         let settled = self.world().now().before(BEFORE_COMMIT);
         let is_over = |it: &StoredObject| it.modified < settled || named.all.contains(&by_path(&it.path));
-        let (mut doomed, spared): (Vec<_>, Vec<_>) = search.among(self, data).await.into_iter().partition(is_over);
+        let (mut doomed, spared): (Vec<_>, Vec<_>) = search.among(self, data).await?.into_iter().partition(is_over);
         let mut gone = HashSet::from_iter(doomed.iter().map(|object| by_path(&object.path)));
         let is_vacuumed = |key: &&u128| !stored.contains(*key);
         let must_scrub = !gone.is_empty() || named.has_predicate || named.suspects.iter().any(|it| is_vacuumed(&it));
         gone.extend(named.removed.iter().filter(is_vacuumed));
         for note in notes.iter().filter(|note| name(note).starts_with("deleted-")) {
             let rows = self.store().get(&note.path).await?.unwrap_or_default().0;
-            if rows.split(|byte| *byte == b'\n').any(|row| matcher.record(&[row])) {
+            if rows.split(|byte| *byte == b'\n').any(|row| matcher.record(&[Record::new(row)])) {
                 doomed.push(note.clone());
             }
         }

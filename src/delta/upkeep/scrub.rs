@@ -26,7 +26,7 @@ pub struct Named {
     pub all: HashSet<u128>,
     /// Those that had left the table before it was listed, and the change feed's.
     pub removed: HashSet<u128>,
-    /// Those of them whose actions may hold a value.
+    /// Those of them that have not been scrubbed. Once one is vacuumed, nothing tells whose values its statistics are.
     pub suspects: HashSet<u128>,
     /// Another engine has recorded a value in a statement.
     pub has_predicate: bool,
@@ -93,8 +93,7 @@ impl Table {
                     let Some(key) = file["path"].as_str().and_then(key) else { continue };
                     named.all.insert(key);
                     if Some(version) <= listed_at {
-                        let shown = [&file["stats"], &file["partitionValues"]];
-                        named.suspects.extend(shown.iter().any(|it| matcher.may_be_in(&it.to_string())).then_some(key));
+                        named.suspects.extend(file["path"].as_str().filter(|it| !it.starts_with(ERASED)).map(|_| key));
                         named.removed.insert(key);
                     }
                 }

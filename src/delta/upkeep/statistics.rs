@@ -98,7 +98,8 @@ impl Statistics {
         let changes_data = |action: &Action| {
             action.add.iter().any(|add| add.data_change) || action.remove.iter().any(|remove| remove.data_change)
         };
-        if actions.iter().any(changes_data) {
+        let operation = info.and_then(|info| info.details.get("operation")?.as_str());
+        if actions.iter().any(changes_data) && operation != Some("RESTORE") {
             self.last_row.get_or_insert(time);
         }
         if let Some(note) = info.and_then(|info| info.note.as_ref()).filter(|note| !note.pipeline.is_empty()) {

@@ -1,13 +1,18 @@
-//! Comparisons that keep every digit. The jmespath crate's go through floats, with a tolerance, so
-//! neighbouring 64-bit ids would be equal.
+//! Comparisons that keep every digit, and that order text. The jmespath crate's go through floats, with a tolerance,
+//! so neighbouring 64-bit ids would be equal.
 
 use std::cmp::Ordering;
 
+use chrono::DateTime;
 use jmespath::ast::{Ast, Comparator};
 use jmespath::functions::{ArgumentType, CustomFunction, Signature};
-use jmespath::{Context, Rcvar, Runtime, Variable};
+use jmespath::{Context, ErrorReason, JmespathError, Rcvar, Runtime, Variable};
 
 fn order(left: &Variable, right: &Variable) -> Option<Ordering> {
+    if let (Variable::String(left), Variable::String(right)) = (left, right) {
+        let times = DateTime::parse_from_rfc3339(left).ok().zip(DateTime::parse_from_rfc3339(right).ok());
+        return Some(times.map_or_else(|| left.cmp(right), |(left, right)| left.cmp(&right)));
+    }
     let (Variable::Number(left), Variable::Number(right)) = (left, right) else { return None };
     match (left.as_i128(), right.as_i128()) {
         (Some(left), Some(right)) => Some(left.cmp(&right)),
@@ -54,7 +59,12 @@ pub fn may_hold([least, greatest]: &[Variable; 2], operator: &str, value: &Varia
 /// Each operator is a function under its own symbol, which no expression can spell as a name.
 pub fn register(runtime: &mut Runtime) {
     let mut define = |name: &str, first: ArgumentType, test: fn(&Variable, &Variable) -> Option<bool>| {
-        let call = move |arguments: &[Rcvar], _: &mut Context| {
+        let orders = name.starts_with(['<', '>']);
+        let call = move |arguments: &[Rcvar], context: &mut Context| {
+            if orders && arguments.iter().any(|it| it.is_number()) && arguments.iter().any(|it| it.is_string()) {
+                let why = "a number and text have no order; write a number in `backticks`, or use to_number()";
+                return Err(JmespathError::from_ctx(context, ErrorReason::Parse(why.to_owned())));
+            }
             Ok(Rcvar::new(test(&arguments[0], &arguments[1]).map_or(Variable::Null, Variable::Bool)))
         };
         let signature = Signature::new(vec![first, ArgumentType::Any], None);

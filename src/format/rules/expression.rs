@@ -82,6 +82,21 @@ fn compared(ast: &Ast) -> Vec<[Vec<String>; 2]> {
     }
 }
 
+fn constants(ast: &Ast) -> Vec<(Vec<String>, bool)> {
+    match ast {
+        Ast::Function { name, args, .. } if name.ends_with(['=', '<', '>']) => match &args[..] {
+            [field, Ast::Literal { value, .. }] | [Ast::Literal { value, .. }, field]
+                if value.is_number() || value.is_string() =>
+            {
+                Vec::from_iter(path(field).map(|path| (path, value.is_number())))
+            }
+            _ => Vec::new(),
+        },
+        Ast::And { lhs, rhs, .. } | Ast::Or { lhs, rhs, .. } => [constants(lhs), constants(rhs)].concat(),
+        Ast::Not { node, .. } => constants(node),
+        _ => Vec::new(),
+    }
+}
 type Bounds<'a> = dyn Fn(&[String]) -> Option<[Variable; 2]> + 'a;
 
 fn may_hold(ast: &Ast, bounds: &Bounds) -> bool {
@@ -155,6 +170,15 @@ impl Expression {
         self.compiled.search(Rcvar::new(root)).map(|found| found.is_truthy()).map_err(|error| reason(&error))
     }
 
+    /// `None` if it fails.
+    pub fn value_of(&self, json: &serde_json::Value) -> Option<serde_json::Value> {
+        serde_json::to_value(&*self.compiled.search(json).ok()?).ok()
+    }
+
+    /// The paths that it compares with constants, each with whether its constant is a number rather than text.
+    pub fn constants(&self) -> Vec<(Vec<String>, bool)> {
+        constants(self.compiled.as_ast())
+    }
     /// False only if no record can pass whose values are within these least and greatest ones, by their paths.
     pub fn may_hold_within(&self, bounds: &Bounds) -> bool {
         may_hold(self.compiled.as_ast(), bounds)

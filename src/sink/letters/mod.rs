@@ -17,7 +17,7 @@ use anyhow::{Result, anyhow, ensure};
 pub use self::rows::StoredLetter;
 use crate::delta::log::MissingVersion;
 use crate::delta::log::note::{Ids, SideNote};
-use crate::delta::{Definition, FileWriter, Location, Proposal, Scan, Split, Store, Table, WriterLimits};
+use crate::delta::{Definition, FileWriter, Location, Proposal, Scan, Split, Store, Table, Version, WriterLimits};
 use crate::model::{AppId, Column, DeadLetter, MessageId, OnDataLoss};
 
 const LIMITS: WriterLimits = WriterLimits { arrow_bytes: 12 << 20, held_bytes: usize::MAX, parquet_bytes: usize::MAX };
@@ -157,6 +157,16 @@ impl DeadLetters {
         chains.max()?.1.as_ref()?.parse().ok()
     }
 
+    pub fn is_latest_of(&self, main: &Table) -> bool {
+        main.positions().get(&self.chain).is_some_and(|own| publish::last_note(main) == Some(Version(*own as u64)))
+    }
+    /// Every place that a table has sent any to. `None` is their usual one.
+    pub fn places_of(main: &Table) -> impl Iterator<Item = Option<Location>> {
+        main.positions().iter().filter_map(|(id, version)| match id {
+            AppId::DeadLetters(place) if *version >= 0 => Some(place.as_ref().and_then(|it| it.parse().ok())),
+            _ => None,
+        })
+    }
     /// Reads the dead letters as they are now.
     pub async fn read(store: Store) -> Result<Option<Letters>> {
         let table = Table::open(store).await?;

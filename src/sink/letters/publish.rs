@@ -16,7 +16,7 @@ fn version(positions: &Positions, id: &AppId) -> Option<Version> {
 }
 
 /// The version of a table's latest note about dead letters. Their place changes its name when the lake is moved.
-fn last_note(main: &Table) -> Option<Version> {
+pub(super) fn last_note(main: &Table) -> Option<Version> {
     let chains = main.positions().keys().filter(|id| matches!(id, AppId::DeadLetters(_)));
     chains.filter_map(|id| version(main.positions(), id)).max()
 }

@@ -1,52 +1,32 @@
 //! `erase --match`: finds a value in rows, in the JSON that they hold, and in records that never became rows.
 
+mod record;
+
 use anyhow::Result;
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, RecordBatch, StringArray, StructArray};
 use arrow_cast::cast;
 use arrow_schema::{DataType, Field};
-use memchr::memmem;
+use std::collections::BTreeSet;
+
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
-use super::inflate::{inflate_into, is_compressed};
-use super::{DOCUMENT, Hashing};
+pub use self::record::Record;
+use super::{DOCUMENT, Expression, Hashing, Transform};
 use crate::json::{self, quote};
-use crate::model::{VARIANT, column_name, fold_name};
+use crate::model::{Column, Recipe, VARIANT, column_name, fold_name};
 use crate::schema::RESCUED;
-
-/// A shorter value is looked for only under its field's name, since by itself it could be anybody's.
-const DISTINCT_BYTES: usize = 6;
-/// The members by which envelopes and change events hold their records.
-const WRAPPERS: [&str; 21] = [
-    "after",
-    "before",
-    "payload",
-    "value",
-    "key",
-    "Message",
-    "detail",
-    "data",
-    "body",
-    "Records",
-    "logEvents",
-    "message",
-    "dynamodb",
-    "NewImage",
-    "OldImage",
-    "Keys",
-    "Item",
-    "updateDescription",
-    "updatedFields",
-    "patch",
-    "$set",
-];
 
 /// A field, and the values of which it must have one.
 #[derive(Clone, Debug)]
 pub struct Condition {
     pub path: Vec<String>,
-    pub values: Vec<String>,
+    pub values: BTreeSet<String>,
+    /// The other paths under which one table has had the field.
+    aliases: Vec<Vec<String>>,
+    /// What gives that table the field's value.
+    transforms: Vec<Expression>,
 }
 
 /// All of its conditions must hold.
@@ -61,13 +41,29 @@ fn parsed(text: &str) -> Option<Value> {
     text.trim_start().starts_with(['{', '[']).then(|| serde_json::from_str(text).ok()).flatten()
 }
 
+/// Whether a cast would round it to another value.
+fn is_too_fine(value: &str, kind: &DataType) -> bool {
+    match kind {
+        DataType::Decimal128(_, scale) => {
+            let fraction = value.split_once('.').map_or("", |(_, digits)| digits.trim_end().trim_end_matches('0'));
+            fraction.len() > *scale as usize || value.contains(['e', 'E'])
+        }
+        DataType::Date32 => value.contains(':'),
+        _ => false,
+    }
+}
+
 impl Condition {
+    pub fn new(path: Vec<String>, values: BTreeSet<String>) -> Self {
+        Self { path, values, aliases: Vec::new(), transforms: Vec::new() }
+    }
+
     pub fn parse(text: &str) -> Result<Self, String> {
         let (name, value) = text.split_once('=').ok_or("write COLUMN=VALUE, such as customer.email=ada@example.com")?;
         let path = Vec::from_iter(name.split('.').map(|step| step.trim().to_owned()));
         match path.iter().any(String::is_empty) || value.trim().is_empty() {
             true => Err("it needs both a column and a value; check that no variable in it is unset".to_owned()),
-            false => Ok(Self { path, values: vec![value.trim().to_owned()] }),
+            false => Ok(Self::new(path, [value.to_owned()].into())),
         }
     }
 
@@ -75,6 +71,31 @@ impl Condition {
         self.path.join(".")
     }
 
+    fn paths(&self) -> impl Iterator<Item = &Vec<String>> {
+        [&self.path].into_iter().chain(&self.aliases)
+    }
+
+    /// With the names that one table's columns have and had, and its pipelines' transforms.
+    pub fn in_table<'r>(&self, columns: &[Column], recipes: impl Iterator<Item = &'r Recipe>) -> Self {
+        let (mut own, mut members, mut paths) = (self.clone(), columns, BTreeSet::from([self.path.clone()]));
+        for (at, step) in self.path.iter().enumerate() {
+            let Some(index) = Column::find(members, step).or(Column::find(members, &column_name(step))) else { break };
+            let column = &members[index];
+            let names = [&*column.name, column.field()].into_iter().chain(column.notes.aliases().map(String::as_str));
+            for name in names.filter(|name| Column::find(members, name) == Some(index)) {
+                let renamed = |path: &Vec<String>| [&path[..at], &[name.to_owned()], &path[at + 1..]].concat();
+                paths.extend(Vec::from_iter(paths.iter().map(renamed)));
+            }
+            own.path[at].clone_from(&column.name);
+            members = column.kind.members();
+        }
+        let sets = |text: &&String| paths.iter().any(|it| Recipe::column_of(text) == Recipe::column_of(&it.join(".")));
+        let transforms = recipes.flat_map(|recipe| recipe.values("transform")).filter(sets);
+        own.transforms =
+            transforms.filter_map(|text| Some(Transform::parse(text).ok()?.expression().clone())).collect();
+        own.aliases = paths.into_iter().filter(|path| *path != own.path).collect();
+        own
+    }
     /// Also looks for the hashes that stand for its values.
     pub fn add_hashes(&mut self, hashing: &Hashing) {
         let hash =
@@ -86,7 +107,7 @@ impl Condition {
         // A dead letter's hash has a tag.
         let text =
             if Hashing::is_tagged(text) { text.rsplit(':').next().unwrap_or(text).trim_end_matches('#') } else { text };
-        self.values.iter().any(|value| value == text)
+        self.values.contains(text)
     }
 
     /// `None` if it has no such field.
@@ -111,50 +132,12 @@ impl Condition {
         }
     }
 
-    fn in_wrapped(&self, json: &Value) -> Option<bool> {
-        match json {
-            Value::String(text) => self.in_wrapped(&parsed(text)?),
-            Value::Array(items) => items.iter().filter_map(|item| self.in_wrapped(item)).max(),
-            _ => WRAPPERS
-                .iter()
-                .filter_map(|it| self.in_wrapped(json.get(it)?))
-                .max()
-                .max(self.in_json(json, &self.path)),
-        }
-    }
-
-    /// Whether it is there as a word of its own: after its field's name, or anywhere if it is distinct.
-    fn in_text(&self, text: &[u8]) -> bool {
-        let name = self.path.last().map_or(&[][..], |name| name.as_bytes());
-        let is_in_word = |byte: &u8| byte.is_ascii_alphanumeric() || !byte.is_ascii() || b"_-".contains(byte);
-        self.values.iter().any(|value| {
-            memmem::find_iter(text, value).any(|at| {
-                let (before, after) = (&text[..at], &text[at + value.len()..]);
-                let is_dotted =
-                    |near: Option<&u8>, far: Option<&u8>| near == Some(&b'.') && far.is_some_and(is_in_word);
-                let label =
-                    &before[..before.iter().rposition(|byte| !b"\"\\':= ".contains(byte)).map_or(0, |it| it + 1)];
-                let word = &label[label.iter().rposition(|byte| !is_in_word(byte)).map_or(0, |it| it + 1)..];
-                !before.last().into_iter().chain(after.first()).any(is_in_word)
-                    && !is_dotted(before.last(), before.iter().nth_back(1))
-                    && !is_dotted(after.first(), after.get(1))
-                    && (value.len() >= DISTINCT_BYTES || word.eq_ignore_ascii_case(name))
-            })
-        })
-    }
-
-    fn in_record(&self, bytes: &[u8]) -> bool {
-        let mut plain = Vec::new();
-        let bytes = if is_compressed(bytes) && inflate_into(bytes, &mut plain, true) { &plain } else { bytes };
-        match serde_json::from_slice::<Value>(bytes) {
-            Ok(json) => self.in_wrapped(&json).unwrap_or_else(|| self.in_text(json.to_string().as_bytes())),
-            Err(_) => self.in_text(bytes),
-        }
-    }
-
     fn in_struct(&self, rows: &StructArray, path: &[String]) -> Result<Vec<bool>> {
-        let mut fields = rows.fields().iter().zip(rows.columns());
-        match path.split_first().and_then(|(name, rest)| Some((fields.find(|it| is_named(name, it.0.name()))?, rest))) {
+        let fields = || rows.fields().iter().zip(rows.columns());
+        let named = |name: &String| {
+            fields().find(|it| name == it.0.name()).or_else(|| fields().find(|it| is_named(name, it.0.name())))
+        };
+        match path.split_first().and_then(|(name, rest)| Some((named(name)?, rest))) {
             Some(((field, values), rest)) => self.in_column(field, values, rest),
             None => Ok(vec![false; rows.len()]),
         }
@@ -186,7 +169,8 @@ impl Condition {
             (DataType::Map(..) | DataType::Null, []) | (_, [_, ..]) => vec![false; values.len()],
             (kind, []) => {
                 // Both are spelled as their type is, so that 7.50 finds 7.5.
-                let typed = cast(&StringArray::from_iter_values(&self.values), kind)?;
+                let exact = self.values.iter().filter(|value| !is_too_fine(value, kind));
+                let typed = cast(&StringArray::from_iter(exact.map(Some)), kind)?;
                 let (wanted, texts) = (cast(&typed, &DataType::Utf8)?, cast(values, &DataType::Utf8)?);
                 let is_wanted = |text: &str| {
                     wanted.as_string::<i32>().iter().flatten().any(|value| value == text)
@@ -207,9 +191,10 @@ impl Condition {
             return Ok(vec![true; rows.num_rows()]);
         }
         let (rows, mut found) = (StructArray::from(rows.clone()), vec![false; rows.num_rows()]);
-        let within = |column: &str| [&[column.to_owned()], &self.path[..]].concat();
-        let documents = rows.column_by_name(&self.path[0]).is_none().then(|| within(DOCUMENT));
-        for path in [self.path.clone(), within(RESCUED)].into_iter().chain(documents) {
+        let within = |column: &str, path: &[String]| [&[column.to_owned()], path].concat();
+        let documents = rows.column_by_name(&self.path[0]).is_none().then(|| within(DOCUMENT, &self.path));
+        let rescued = self.paths().map(|path| within(RESCUED, path));
+        for path in [self.path.clone()].into_iter().chain(rescued).chain(documents) {
             found.iter_mut().zip(self.in_struct(&rows, &path)?).for_each(|(any, is_found)| *any |= is_found);
         }
         Ok(found)
@@ -224,19 +209,5 @@ impl Matcher {
             all.iter_mut().zip(condition.in_rows(rows, file)?).for_each(|(all, is_found)| *all &= is_found);
         }
         Ok(all)
-    }
-
-    /// A record as its source sent it, in any number of parts.
-    pub fn record(&self, parts: &[&[u8]]) -> bool {
-        self.0.iter().all(|condition| parts.iter().any(|part| condition.in_record(part)))
-    }
-
-    /// Whether some text of the log may hold the start of a value, as a bound that was cut short does.
-    pub fn may_be_in(&self, text: &str) -> bool {
-        let text = percent_decode_str(&percent_decode_str(text).decode_utf8_lossy()).decode_utf8_lossy().into_owned();
-        self.0.iter().any(|condition| {
-            let mut starts = condition.values.iter().filter_map(|value| value.get(..value.floor_char_boundary(24)));
-            condition.in_text(text.as_bytes()) || starts.any(|start| start.len() > 20 && text.contains(start))
-        })
     }
 }
