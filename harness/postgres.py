@@ -19,11 +19,18 @@ from .servers import START_SECONDS, free_port
 SETTINGS = {"listen_addresses": "127.0.0.1", "unix_socket_directories": "", "wal_level": "logical", "fsync": "off"}
 
 
-class Postgres:
-    """POSTGRES_BIN names the folder of another version's programs."""
+def programs() -> Path:
+    """The folder that POSTGRES_BIN names, or the pinned version's, or that of the `postgres` on PATH."""
+    pinned = Path(__file__).resolve().parents[1] / ".tools/conda/bin/postgres"
+    # Root's server runs as nobody, who cannot enter a private folder.
+    is_usable = pinned.exists() and (os.geteuid() != 0 or all(it.stat().st_mode & 1 for it in pinned.parents))
+    found = pinned if is_usable else Path(shutil.which("postgres") or "").resolve()
+    return Path(os.environ.get("POSTGRES_BIN") or found.parent)
 
+
+class Postgres:
     def __init__(self, folder: Path, settings: Mapping[str, str]) -> None:
-        self.programs = Path(os.environ.get("POSTGRES_BIN") or Path(shutil.which("postgres") or "").resolve().parent)
+        self.programs = programs()
         self.folder, self.data, self.port = folder, folder / "data", free_port()
         self.settings = {**SETTINGS, **settings}
         self.process: subprocess.Popen[bytes] | None = None

@@ -128,7 +128,7 @@ def run_page(alluvium, page, is_local):
 
 def test_getting_started_works_as_it_is_written(alluvium):
     run_page(alluvium, "docs/getting-started.md", lambda block: "lake/" in block and "://" not in block)
-    assert len(ids(alluvium.folder / "lake/orders")) == 12 > len(ids(alluvium.folder / "lake/latest_orders")) > 0
+    assert len(ids(alluvium.folder / "lake/daily")) == 12 > len(ids(alluvium.folder / "lake/latest_orders")) > 0
 
 
 def test_the_recovery_from_bad_messages_works_as_it_is_written(alluvium):

@@ -82,7 +82,11 @@ def test_the_commonest_cause_is_not_hidden_and_an_empty_table_is_not_offered(all
 
 
 def test_a_hangup_commits_what_has_been_read(alluvium, table):
-    worker = alluvium.start("ingest", "-", table, "--flush-messages", "2", "--flush-interval", "1h")
+    options = ["--flush-messages", "2", "--flush-interval", "1h"]
+    # Under nohup it would inherit an ignored signal.
+    worker = alluvium.start(
+        "ingest", "-", table, *options, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    )
     worker.stdin.write(lines(numbered(0, 3)))
     worker.stdin.flush()
     wait_until(lambda: exists(table) and count(table) == 2)

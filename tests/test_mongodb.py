@@ -10,6 +10,7 @@ import pytest
 from bson import Binary, Code, Decimal128, Int64, MaxKey, MinKey, ObjectId, Regex, Timestamp, json_util
 from bson.raw_bson import RawBSONDocument
 from support import mongo
+from support.function import LANDED, SCHEDULED
 from support.readers import exists, letters, rows, types
 
 RANKS = {"_position", "_overlap", "_snapshot", "_arrival"}
@@ -285,16 +286,11 @@ def test_a_file_runs_it_with_options_for_one_collection(shop, alluvium):
 
 def test_the_function_spreads_a_copy_over_invocations_and_then_drains(shop, function):
     shop["c"].insert_many([{"_id": n, "pad": "x" * 80} for n in range(2000)])
-    variables = {"ALLUVIUM_FLUSH_MESSAGES": 20, "AWS_LAMBDA_FUNCTION_TIMEOUT": 2}
+    variables = {"ALLUVIUM_FLUSH_MESSAGES": 20, "AWS_LAMBDA_FUNCTION_TIMEOUT": 9}
     instance = function(DELTA_TABLE_URI=shop.path, ALLUVIUM_SOURCE=shop.url, **variables)
-    event, invocations = {"source": "aws.events", "detail-type": "Scheduled Event"}, 0
-    while "rest is left" in instance.log.read_text().rpartition("START")[2] or not invocations:
-        instance.invoke(event)
-        invocations += 1
-        assert invocations < 100
-    assert invocations > 1
+    assert instance.drain((shop.lake / "c").exists) > 1
     shop["c"].update_one({"_id": 7}, {"$set": {"n": 1}})
-    assert instance.invoke(event) == {"batchItemFailures": []}
+    assert instance.invoke(SCHEDULED) == LANDED
     shop.assert_mirrored("c")
 
 

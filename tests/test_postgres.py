@@ -6,6 +6,7 @@ import signal
 import pytest
 from support import debezium
 from support.database import LARGE
+from support.function import LANDED, SCHEDULED
 from support.program import wait_until
 from support.readers import actions, commits, count, delta, exists, ids, letters, query, rows, types
 
@@ -339,16 +340,11 @@ def test_a_mirror_that_debezium_filled_is_continued(db, alluvium, tmp_path):
 
 def test_the_function_spreads_a_copy_over_invocations_and_then_drains(db, function):
     db("create table t as select generate_series(1, 3000) id", "alter table t add primary key (id)")
-    variables = {"ALLUVIUM_FLUSH_MESSAGES": 20, "AWS_LAMBDA_FUNCTION_TIMEOUT": 2}
+    variables = {"ALLUVIUM_FLUSH_MESSAGES": 20, "AWS_LAMBDA_FUNCTION_TIMEOUT": 9}
     instance = function(DELTA_TABLE_URI=db.path, ALLUVIUM_SOURCE=db.url, **variables)
-    event, invocations = {"source": "aws.events", "detail-type": "Scheduled Event"}, 0
-    while "rest is left" in instance.log.read_text().rpartition("START")[2] or not invocations:
-        instance.invoke(event)
-        invocations += 1
-        assert invocations < 100
-    assert invocations > 1
+    assert instance.drain(db.table("t").exists) > 1
     db("delete from t where id = 7")
-    assert instance.invoke(event) == {"batchItemFailures": []}
+    assert instance.invoke(SCHEDULED) == LANDED
     db.assert_mirrored("t")
     assert not db.slot("active") and "RetainedWalBytes" in instance.log.read_text()
 

@@ -5,8 +5,10 @@ import json
 import os
 import signal
 import subprocess
+import time
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 from harness.servers import accepts, free_port
 
@@ -14,11 +16,12 @@ from .program import BUILT, wait_until
 from .servers import require
 
 LANDED = {"batchItemFailures": []}
+SCHEDULED = {"source": "aws.events", "detail-type": "Scheduled Event"}
 
 
 class Function:
     def __init__(self, program, **variables):
-        self.port = free_port()
+        self.port, self.timeout = free_port(), int(variables.get("AWS_LAMBDA_FUNCTION_TIMEOUT", 300))
         self.log = program.folder / f"function-{self.port}.log"
         # Without both addresses the emulator listens on every interface.
         command = [
@@ -42,12 +45,30 @@ class Function:
             reply = error.read()
         return json.loads(reply) if reply.startswith(b"{") else {"errorMessage": reply.decode()}
 
-    def kill_runtime(self):
-        """Kills the function's own process, which the emulator started."""
+    def drain(self, has_begun):
+        """Gives how many scheduled invocations leave nothing. The first is held up until its time is short."""
+        with ThreadPoolExecutor() as pool:
+            first = pool.submit(self.invoke, SCHEDULED)
+            wait_until(has_begun)
+            self.signal_runtime(signal.SIGSTOP)
+            time.sleep(self.timeout * 2 / 3)
+            self.signal_runtime(signal.SIGCONT)
+            first.result()
+        for invocations in range(1, 100):
+            if "rest is left" not in self.log.read_text().rpartition("START")[2]:
+                return invocations
+            self.invoke(SCHEDULED)
+        raise AssertionError(self.log.read_text())
+
+    def signal_runtime(self, number):
+        """Signals the function's own process, which the emulator started."""
         found = subprocess.run(["pgrep", "-P", str(self.process.pid)], capture_output=True, text=True)
         for pid in found.stdout.split():
             with contextlib.suppress(ProcessLookupError):
-                os.kill(int(pid), signal.SIGKILL)
+                os.kill(int(pid), number)
+
+    def kill_runtime(self):
+        self.signal_runtime(signal.SIGKILL)
 
     def stop(self):
         self.kill_runtime()
