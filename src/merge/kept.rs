@@ -1,7 +1,7 @@
 //! What is kept of a change besides its key's last row: a step for the history, and a deleted row's values.
 
 use super::fold::{Current, Folding};
-use super::{Change, ChangeBatch, Known, Marked, Op, Row, Step, StepKind};
+use super::{Change, ChangeBatch, Marked, Op, Row, Step, StepKind};
 use crate::model::{KeyState, Rank};
 
 impl ChangeBatch {
@@ -9,13 +9,10 @@ impl ChangeBatch {
         self.keeps_history || self.marks_deletes
     }
 
-    /// Whether what is kept of a change needs its key's stored row. `floors` are the batch's truncates.
-    pub(super) fn needs_old_row(&self, change: &Change, state: &KeyState, floors: &[&Change], known: &Known) -> bool {
-        let is_truncated =
-            |old| floors.iter().any(|it| known.timeline.of_change(it.rank, it.logged).beats(old, it.order));
+    /// Whether what is kept of a change needs its key's stored row.
+    pub(super) fn needs_old_row(&self, change: &Change, state: &KeyState) -> bool {
         let may_remove = matches!(change.op, Op::Delete) || (self.is_filtered && self.keeps_history);
-        may_remove
-            || state.rank.is_some_and(|old| (self.keeps_history && is_tie(change.rank, old)) || is_truncated(old))
+        may_remove || state.rank.is_some_and(|old| self.keeps_history && is_tie(change.rank, old))
     }
 }
 

@@ -87,8 +87,7 @@ impl ChangeBatch {
         let rows = key_changes.iter().filter_map(|position| known.vacated.get(position).copied()).collect();
         // `created` has the rows that this flush's creates may displace.
         let (mut wanted, mut created) = (Wanted { rows, ..Wanted::default() }, HashMap::default());
-        let floors =
-            Vec::from_iter(self.changes.iter().filter(|it| self.keeps_old_rows() && matches!(it.op, Op::Truncate)));
+        let truncates = self.keeps_old_rows() && self.changes.iter().any(|it| matches!(it.op, Op::Truncate));
         for (index, change, key, state) in self.keyed(known) {
             let arrays = dialect.null_arrays(index);
             let is_vacating = matches!(change.op, Op::Delete)
@@ -97,7 +96,8 @@ impl ChangeBatch {
                 !arrays.is_empty() || change.op.builds_on_row() || is_vacating || self.hands_on_row(index);
             wanted.columns.extend(arrays.into_iter().chain(change.op.missing().iter().cloned()));
             wanted.has_documents |= matches!(change.op, Op::Patch) || change.traits.has_shard_key;
-            let is_kept = self.keeps_old_rows() && self.needs_old_row(change, state, &floors, known);
+            // Even a truncate at a low position removes rows, if it shows that the log has started over.
+            let is_kept = truncates || (self.keeps_old_rows() && self.needs_old_row(change, state));
             is_wanted |= change.traits.has_shard_key || is_kept;
             wanted.is_whole |= is_kept;
             if let Some(row) = state.rank.filter(|_| state.row.is_some()) {

@@ -126,7 +126,7 @@ impl Table {
             self.name(),
             humantime::format_duration(own)
         );
-        let (cutoff, version) = (now.before(kept), self.version());
+        let (cutoff, version, first_manifests) = (now.before(kept), self.version(), self.manifests());
         let mut needed = self.needed(cutoff).await?;
         let settled = if retention.is_forced { cutoff } else { cutoff.min(now.before(BEFORE_COMMIT)) };
         let store = self.store().clone();
@@ -177,7 +177,7 @@ impl Table {
         let is_catalog = |id: &AppId| matches!(id, AppId::Source(_, SourceId::Database(DatabaseField::Catalog)));
         let catalogs =
             Vec::from_iter(self.positions().iter().filter(|it| is_catalog(it.0)).map(|it| catalog_path(*it.1)));
-        let ledgers = self.needed_by_ledgers(&notes, settled).await?;
+        let ledgers = self.needed_by_ledgers(&notes, settled, first_manifests).await?;
         let is_expired = |note: &StoredObject| match ["ids-", "catalog-"].iter().any(|it| name(note).starts_with(it)) {
             _ if name(note).starts_with("ledger-") => note.modified < settled && !ledgers.contains(&note.path),
             true => note.modified < oldest_entry.before(BEFORE_COMMIT) && !catalogs.contains(&note.path),
@@ -200,21 +200,28 @@ impl Table {
         })
     }
 
-    /// The files of the ledgers as they are, and as they were at the cutoff.
-    async fn needed_by_ledgers(&self, notes: &[StoredObject], cutoff: Timestamp) -> Result<Vec<String>> {
+    fn manifests(&self) -> Vec<i64> {
         let is_pointer = |(id, _): &(&AppId, _)| matches!(id, AppId::Source(_, SourceId::Ledger));
-        let manifests = Vec::from_iter(
-            self.positions().iter().filter(is_pointer).map(|(_, manifest)| *manifest).filter(|it| *it != 0),
-        );
+        self.positions().iter().filter(is_pointer).map(|(_, manifest)| *manifest).filter(|it| *it != 0).collect()
+    }
+
+    /// The files of the ledgers as they are, and as they were at the cutoff. The `first` manifests are those from
+    /// before the listing, which may lack what has replaced them since.
+    async fn needed_by_ledgers(
+        &self,
+        notes: &[StoredObject],
+        cutoff: Timestamp,
+        first: Vec<i64>,
+    ) -> Result<Vec<String>> {
+        let (manifests, mut paths) = (self.manifests(), Vec::new());
         let listed = notes.iter().filter_map(|note| Some((note.modified, ledger::manifest_in(name(note))?)));
         let [old, young] = [true, false].map(|is_old| {
             listed.clone().filter(|(time, _)| (*time < cutoff) == is_old).map(|(_, name)| name).collect()
         });
-        let mut paths = Vec::new();
-        for manifest in manifests {
-            paths.extend(ledger::paths_of(self.store(), manifest).await?);
+        for manifest in &manifests {
+            paths.extend(ledger::paths_of(self.store(), *manifest).await?);
         }
-        for manifest in ledger::replaced(old, young) {
+        for manifest in ledger::replaced(old, young).chain(first).filter(|it| !manifests.contains(it)) {
             match ledger::paths_of(self.store(), manifest).await {
                 // Another vacuum, with a later cutoff, has deleted it.
                 Err(_) if self.store().head(&ledger::path(manifest)).await?.is_none() => {}

@@ -97,7 +97,8 @@ impl ChangeDecoder {
                 .iter()
                 .map(|(index, row, _)| (*index, row))
                 .chain(fold.marked.iter().map(|it| (it.index, &it.row)));
-            let rows = rows.chain(fold.steps.iter().filter_map(|step| Some((step.index, step.row.as_ref()?))));
+            let rows =
+                rows.chain(fold.steps.iter().flat_map(|it| it.row.iter().chain(&it.tie).map(|row| (it.index, row))));
             let encoded = |(index, row): (usize, &Row)| {
                 if let Row::Encoded(text) = row { Some((index, text.clone())) } else { None }
             };
@@ -122,7 +123,7 @@ impl ChangeDecoder {
                     .marked
                     .iter_mut()
                     .map(|it| &mut it.row)
-                    .chain(fold.steps.iter_mut().flat_map(|it| &mut it.row));
+                    .chain(fold.steps.iter_mut().flat_map(|it| it.row.iter_mut().chain(&mut it.tie)));
                 for row in kept.rev().filter(|row| matches!(row, Row::Encoded(_))) {
                     made.pop().into_iter().for_each(|decoded| *row = Row::Typed(decoded));
                 }

@@ -156,6 +156,10 @@ fn a_key_that_widens_keeps_its_markers_and_waits_after_a_conflict() {
 }
 
 #[test]
+fn a_history_has_no_replayed_key_change_and_all_of_a_new_logs_truncate() {
+    [734, 328].into_iter().for_each(|seed| drop(run(seed, upserts::simulate)));
+}
+#[test]
 fn each_keys_order_survives_reshards_whatever_fails() {
     seeds().for_each(|seed| drop(run(seed, kinesis::simulate)));
 }
@@ -170,6 +174,10 @@ fn every_object_lands_exactly_once_whatever_fails() {
     seeds().for_each(|seed| drop(run(seed, objects::simulate)));
 }
 
+#[test]
+fn a_vacuum_keeps_a_ledger_that_is_replaced_during_its_listing() {
+    run(595, objects::simulate);
+}
 /// Each safeguard in turn is switched off, and some seed must then land something twice.
 fn needs(safeguards: &[Safeguard], scenario: impl AsyncFn(&Cloud) + Copy) {
     for safeguard in safeguards {
