@@ -90,7 +90,7 @@ impl TableWriter {
             };
             let mut proposal = self.propose(&mut staged, progress, &consumed_letters, shared).await?;
             proposal.stamp(tables.clone());
-            let moved = self.move_positions(&mut proposal, &progress.positions);
+            let moved = self.move_positions(&mut proposal, &self.without_retreat(progress.positions.clone()));
             let stale = match Box::pin(self.commit(proposal, &mut staged, downstream)).await? {
                 CommitOutcome::Stale(stale) => stale,
                 CommitOutcome::Committed(_) => {

@@ -11,10 +11,10 @@ use super::index::KeyIndex;
 use super::retype::MOST_BYTES;
 use super::stage::{FirstCopy, Staged};
 use super::upkeep::FILE_BYTES;
-use super::writer::{Shared, TableWriter};
+use super::writer::{Role, Shared, TableWriter};
 use crate::delta::{CommitOutcome, Definition, Effort, FileWriter, Packing, Revision, Rewrite, Split};
 use crate::format::{ChangeEvent, Copied, Events, Migration, Parser, Reread};
-use crate::model::{Operation, Relation, TableField, shell_word};
+use crate::model::{AppId, DatabaseField, Operation, Positions, Relation, SourceId, TableField, shell_word};
 use crate::runtime::Allowance;
 use crate::schema::rescued::count_misfits;
 
@@ -51,6 +51,23 @@ impl TableWriter {
             .zip(events.relation())
             .map_or(Ok(()), |(table, relation)| check_not_past(table, relation))
     }
+
+    /// One of many tables may be ahead of the root, and what is not from the log must not take it back.
+    pub(super) fn without_retreat(&self, mut positions: Positions) -> Positions {
+        use DatabaseField::{Changes, Log, Position, Time, TokenLength};
+        let id = |field| AppId::Source(self.options.name.as_str().into(), SourceId::Database(field));
+        let [new, own] =
+            [&positions, &self.seen].map(|all| [Log, Position, Changes].map(|it| all.get(&id(it)).copied()));
+        if self.role == Role::Routed && new[0] == own[0] && new < own {
+            positions.retain(|id, _| {
+                !matches!(
+                    id,
+                    AppId::Source(_, SourceId::Token(_) | SourceId::Database(Position | Changes | TokenLength | Time))
+                )
+            });
+        }
+        positions
+    }
     /// Commits what must come before these events. Nothing does, unless they are straight from a database.
     pub(super) async fn follow_database(&mut self, events: &Events, budgets: &Budgets, writes: bool) -> Result<()> {
         let Some(relation) = events.relation() else { return Ok(()) };
@@ -79,6 +96,9 @@ impl TableWriter {
             && writes
             && let Some(definition) = self.table.definition().cloned()
         {
+            // An epoch that began amid another worker's copy would have that copy's end remove its first rows.
+            let log = AppId::Source(self.options.name.as_str().into(), SourceId::Database(DatabaseField::Log));
+            ensure!(self.table.positions().get(&log) == self.seen.get(&log), Retreat::Restart);
             let mut proposal = self.table.propose(definition, &self.options.name);
             if !KeyIndex::begin_epoch(&self.table, &mut proposal)
                 || matches!(self.table.commit(&proposal).await?, CommitOutcome::Committed(_))

@@ -74,11 +74,16 @@ impl Table {
         // The changes that have turned out to leave some value rescued.
         let (mut work, mut leave_rescued, mut losses) = (None::<Work>, None, 0);
         let shelf = Arc::new(tempfile::tempfile().with_context(disk_failure)?);
+        // Each attempt writes the whole table to the feed.
+        let is_spent = |table: &Definition, losses| table.has_change_feed() && losses > PATIENCE + 4;
         for _ in 0..MOST_ROUNDS {
             self.refresh().await?;
             let from = self.existing()?.clone();
             if from.is_blank() || (rewrite.is_automatic && !from.awaits_rewrite()) {
                 return Ok(None);
+            }
+            if is_spent(&from, losses) {
+                break;
             }
             let mut plan = rewrite.revision.plan(&from, false, self.world())?;
             if leave_rescued.as_ref() == Some(&plan.changes) {
@@ -126,11 +131,7 @@ impl Table {
                 return Ok(Some(rewritten));
             }
             losses += 1;
-            // Each attempt writes the whole table to the feed.
-            if from.has_change_feed() && losses > PATIENCE + 4 {
-                break;
-            }
-            if losses >= PATIENCE {
+            if losses >= PATIENCE && !is_spent(&from, losses) {
                 self.ask_for_turn("REWRITE START").await?;
             }
         }

@@ -170,6 +170,15 @@ fn a_postgres_mirror_ends_equal_to_its_database_whatever_fails() {
 }
 
 #[test]
+fn a_worker_that_has_lost_its_turn_begins_no_epoch_and_no_table_goes_back() {
+    [2752, 7558, 2242, 7132].into_iter().for_each(|seed| drop(run(seed, postgres::simulate)));
+}
+
+#[test]
+fn a_rewrite_that_loses_to_the_same_rewrite_is_done() {
+    run(3137, upserts::simulate);
+}
+#[test]
 fn every_object_lands_exactly_once_whatever_fails() {
     seeds().for_each(|seed| drop(run(seed, objects::simulate)));
 }
