@@ -46,10 +46,16 @@ impl TableWriter {
         if origin.is_some_and(|origin| origin.is_overtaken_in(&self.seen)) {
             return Err(Retreat::Restart);
         }
-        self.table
-            .definition()
-            .zip(events.relation())
-            .map_or(Ok(()), |(table, relation)| check_not_past(table, relation))
+        let Some((table, relation)) = self.table.definition().zip(events.relation()) else { return Ok(()) };
+        match &self.followed {
+            // A slower worker has given the table an earlier form since.
+            Some((known, seen))
+                if Arc::ptr_eq(known, relation) && ![*seen, Some(relation.seen)].contains(&table.keying.seen) =>
+            {
+                Err(Retreat::Restart)
+            }
+            _ => check_not_past(table, relation),
+        }
     }
 
     /// One of many tables may be ahead of the root, and what is not from the log must not take it back.
@@ -84,13 +90,13 @@ impl TableWriter {
                 self.table.name()
             ));
         }
-        if self.followed.as_ref().is_none_or(|known| !Arc::ptr_eq(known, relation)) {
+        if self.followed.as_ref().is_none_or(|(known, _)| !Arc::ptr_eq(known, relation)) {
             self.check_relation(relation).await.with_context(|| self.refusal())?;
             if writes {
                 let name = self.table.name().to_owned();
                 self.migrate(relation, budgets).await.with_context(|| format!("cannot give {name} its new columns"))?;
             }
-            self.followed = Some(relation.clone());
+            self.followed = Some((relation.clone(), self.table.definition().and_then(|it| it.keying.seen)));
         }
         while is_new_log
             && writes

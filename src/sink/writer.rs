@@ -25,6 +25,9 @@ pub enum Role {
     Root,
 }
 
+/// A database table, and its mirror's `Keying::seen` just after that took its columns.
+pub type Followed = (Arc<Relation>, Option<(i64, i64)>);
+
 pub struct TableWriter {
     pub table: Table,
     pub role: Role,
@@ -50,7 +53,7 @@ pub struct TableWriter {
     pub next_look: Option<Timestamp>,
     pub next_scan: Timestamp,
     /// The form of its database table that it has last been given the columns of.
-    pub followed: Option<Arc<Relation>>,
+    pub followed: Option<Followed>,
     /// Known once there has been a change, whose names may be in its path.
     pub history: Option<History>,
     /// Until then, the one that the table has last had.

@@ -175,6 +175,10 @@ fn a_worker_that_has_lost_its_turn_begins_no_epoch_and_no_table_goes_back() {
 }
 
 #[test]
+fn a_slow_workers_migration_is_not_left_under_a_later_one() {
+    run(8565, postgres::simulate);
+}
+#[test]
 fn a_rewrite_that_loses_to_the_same_rewrite_is_done() {
     run(3137, upserts::simulate);
 }
