@@ -83,6 +83,9 @@ impl Reshape {
             return migration.apply(rows);
         }
         let count = rows.num_rows();
+        if count == 0 {
+            return Ok(RecordBatch::new_empty(Arc::new(Schema::new(arrow_fields(&self.to)))));
+        }
         let cast = |(sources, to): (&Vec<usize>, &Column)| {
             let is_partitioning = self.partitions.iter().any(|partition| {
                 let source = partition.derivation.iter().map(|derivation| &derivation.of[0]);

@@ -179,6 +179,10 @@ fn a_slow_workers_migration_is_not_left_under_a_later_one() {
     run(8565, postgres::simulate);
 }
 #[test]
+fn a_rewrite_takes_a_batch_whose_rows_are_all_masked() {
+    run(1453, upserts::simulate);
+}
+#[test]
 fn a_rewrite_that_loses_to_the_same_rewrite_is_done() {
     run(3137, upserts::simulate);
 }
