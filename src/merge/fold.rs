@@ -89,9 +89,7 @@ impl ChangeBatch {
             });
         }
         order.into_iter().for_each(|index| folding.offer(index));
-        while let Some((_, parked)) = folding.parked.pop_first() {
-            parked.into_iter().for_each(|index| folding.take(index));
-        }
+        folding.take_parked();
         folding.finish()
     }
 
@@ -124,6 +122,10 @@ impl Folding<'_> {
             self.parked.insert(key, vec![index]);
             return;
         }
+        // A truncate would make them outdated, and a history must have them.
+        if self.batch.keeps_history && matches!(change.op, Op::Truncate) {
+            self.take_parked();
+        }
         self.take(index);
         let deleted_at = change.rank.position.filter(|_| matches!(change.op, Op::Delete));
         if let Some(parked) = deleted_at.and_then(|position| self.parked.remove(&self.awaited.remove(&position)?)) {
@@ -131,6 +133,12 @@ impl Folding<'_> {
         }
     }
 
+    fn take_parked(&mut self) {
+        self.awaited.clear();
+        while let Some((_, parked)) = self.parked.pop_first() {
+            parked.into_iter().for_each(|index| self.take(index));
+        }
+    }
     pub fn vacated_at(&self, position: i64) -> Option<Current> {
         let in_flush = self.vacated.get(&position).map(|(row, _)| row.clone());
         in_flush.or_else(|| self.known.vacated.get(&position).copied().map(Current::Stored))

@@ -120,6 +120,27 @@ fn revision(ours: &[Column], theirs: &[Column]) -> Revision {
     Revision { renames, types, ..Revision::default() }
 }
 
+/// Two writers may infer two types for a new column. The main table's commit decides between them before the history
+/// is retyped, or it could take one's files under the other's type.
+async fn settle_types(main: &Table, to: &Definition, retyped: &[Column]) -> Result<()> {
+    let mut columns = main.layout().map(|it| it.columns.clone()).unwrap_or_default();
+    for column in to.columns.iter().filter(|it| find(retyped, &it.name).is_some()) {
+        match find(&columns, &column.name) {
+            Some(index) if columns[index].kind.to_string() == column.kind.to_string() => {}
+            Some(index) => columns[index] = column.clone(),
+            None => columns.push(column.clone()),
+        }
+    }
+    let settled = match main.layout() {
+        Some(own) if own.columns == columns => return Ok(()),
+        Some(own) => own.with_columns(&columns, main.world())?,
+        None => to.clone(),
+    };
+    let mut main = main.fork();
+    let proposal = main.propose(Arc::new(settled), "");
+    main.commit(&proposal).await?;
+    Err(Retreat::Restart.into())
+}
 /// With none of the main table's notes and constraints.
 fn loose(column: &Column) -> Column {
     let origin = column.metadata.get(ORIGIN).cloned();
@@ -279,6 +300,7 @@ impl History {
                 if self.table.version() != known {
                     continue;
                 }
+                settle_types(main, to, &revision.types).await?;
                 rewrites += 1;
                 ensure!(
                     rewrites <= MOST_REWRITES + wanted.len(),

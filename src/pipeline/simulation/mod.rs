@@ -183,6 +183,10 @@ fn a_rewrite_takes_a_batch_whose_rows_are_all_masked() {
     run(1453, upserts::simulate);
 }
 #[test]
+fn a_history_has_the_changes_before_a_truncate_and_the_type_that_its_table_settles_on() {
+    [4743, 3207].into_iter().for_each(|seed| drop(run(seed, upserts::simulate)));
+}
+#[test]
 fn a_rewrite_that_loses_to_the_same_rewrite_is_done() {
     run(3137, upserts::simulate);
 }
