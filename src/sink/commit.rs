@@ -97,6 +97,11 @@ impl TableWriter {
                     self.note_if_remembered();
                     self.seen.extend(tables.clone());
                     self.see(moved);
+                    if let Some(merged) =
+                        staged.merged.as_ref().filter(|_| self.role == Role::Routed && progress.is_empty())
+                    {
+                        self.unfenced.add(&merged.events);
+                    }
                     if is_redrive || !staged.tally.letters.is_empty() {
                         shared.letters.lock().await.publish(&self.table).await?;
                     }

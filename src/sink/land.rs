@@ -71,7 +71,10 @@ impl From<Stale> for Outcome {
 
 impl Tables {
     pub async fn land(&mut self, flush: Flush, landing: Landing<'_>) -> Result<Outcome> {
-        match Box::pin(self.try_to_land(flush, landing)).await {
+        let outcome = Box::pin(self.try_to_land(flush, landing)).await;
+        let has_landed = matches!(outcome, Ok(Outcome::Landed { .. }));
+        self.routed.values_mut().for_each(|writer| writer.unfenced.end_flush(has_landed));
+        match outcome {
             Err(error) => match error.downcast()? {
                 Retreat::Expand(name) => Ok(Outcome::Redo(Redo::Expand(vec![name]))),
                 Retreat::Restart => self.refresh_root().await.map(|()| Outcome::Redo(Redo::Restart)),

@@ -27,6 +27,7 @@ mod retype;
 mod route;
 mod stage;
 mod tables;
+mod unfenced;
 mod upkeep;
 mod warnings;
 mod writer;

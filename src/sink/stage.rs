@@ -149,6 +149,7 @@ impl TableWriter {
     /// A routed table may be ahead of the root.
     async fn remove_landed(&mut self, events: &mut Events) -> Result<()> {
         self.look_up_objects(events).await?;
+        self.unfenced.remove_from(events);
         if !self.covered.is_empty() {
             events.retain(|event| !event.batch.origin.is_covered(event.message(), &self.covered));
         }

@@ -10,6 +10,7 @@ use super::history::History;
 use super::index::KeyIndex;
 use super::letters::DeadLetters;
 use super::options::TableOptions;
+use super::unfenced::Unfenced;
 use crate::delta::{Definition, Table, WriterLimits};
 use crate::lookup::Documents;
 use crate::meter::Meter;
@@ -39,6 +40,7 @@ pub struct TableWriter {
     pub seen: Positions,
     /// The positions by which a routed table's messages are left out.
     pub covered: Positions,
+    pub unfenced: Unfenced,
     /// A routed table's folder, under which the root records how far it has come.
     pub folder: Option<Arc<str>>,
     /// The warnings that the user has had.
@@ -92,6 +94,7 @@ impl TableWriter {
             keys,
             seen: Positions::new(),
             covered: Positions::new(),
+            unfenced: Unfenced::default(),
             folder: None,
             warned: BTreeSet::new(),
         }

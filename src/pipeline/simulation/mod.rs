@@ -187,6 +187,10 @@ fn a_history_has_the_changes_before_a_truncate_and_the_type_that_its_table_settl
     [4743, 3207].into_iter().for_each(|seed| drop(run(seed, upserts::simulate)));
 }
 #[test]
+fn a_pipes_flush_that_is_done_again_lands_in_no_table_twice() {
+    run(2267, upserts::simulate);
+}
+#[test]
 fn a_rewrite_that_loses_to_the_same_rewrite_is_done() {
     run(3137, upserts::simulate);
 }
