@@ -89,6 +89,30 @@ def test_it_can_be_killed_and_run_again(alluvium, tmp_path):
         assert not holders(lake, "ada@", "ada%", "countess", NAME) and ids(lake / "people") == [2]
 
 
+def test_what_killed_writes_have_left_in_a_folder_goes_too(alluvium, tmp_path):
+    lake, table = tmp_path / "lake", tmp_path / "lake/people"
+    options = fill(alluvium, lake, "--partition-by", "email")
+    entries = sorted((table / "_delta_log").glob("*.json"))
+    left = [
+        entries[1].name,
+        f"{len(entries):020}.json",
+        f"{len(entries) - 1:020}.checkpoint.parquet",
+        ".alluvium/markers-1.json",
+        ".alluvium/deleted-1.json",
+        "../email=ada%40example.com/cut-short.parquet",
+    ]
+    for round in range(2):
+        for name in left:
+            path = table / "_delta_log" / f"{name}#1"
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(ADA)
+        alluvium.run("erase", table, "--match", f"email={ADA}", "--now")
+        assert not holders(lake, "ada@", "ada%") and ids(table) == [2], round
+        left[1] = f"{len(list(entries[0].parent.glob('*.json'))):020}.json"
+    alluvium.land([change("c", person(5, "new"), 50)], table, *options)
+    assert ids(table) == [2, 5]
+
+
 def test_a_running_writer_goes_on_past_its_next_checkpoints(alluvium, table):
     worker = alluvium.start("ingest", "-", table, "--flush-messages", "1", "--partition-by", "user")
     worker.stdin.write(lines([{"id": -1, "user": "lovelace"}, *numbered(0, 110, user="other")]))

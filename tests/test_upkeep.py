@@ -319,3 +319,12 @@ def test_vacuum_removes_what_a_killed_write_left(alluvium, table):
     (table / "young.parquet#1").touch()
     assert "Deleted 1 data file" in alluvium.run("vacuum", table).stdout
     assert sorted(path.name for path in table.glob("*#1")) == ["notes.txt#1", "young.parquet#1"]
+
+
+def test_a_killed_commits_staging_file_expires_with_its_version(alluvium, table):
+    alluvium.land(numbered(0, 210), table, "--flush-messages", 1)
+    left = table / "_delta_log" / f"{1:020}.json#1"
+    left.touch()
+    age(table, 40)
+    alluvium.run("vacuum", table)
+    assert not left.exists() and count(table) == 210

@@ -1,11 +1,15 @@
 //! A store's errors: which are worth another try, and what to tell the user.
 
-use std::io::ErrorKind::{FileTooLarge, PermissionDenied, QuotaExceeded, ReadOnlyFilesystem, StorageFull};
+use std::io::ErrorKind::{FileTooLarge, NotFound, PermissionDenied, QuotaExceeded, ReadOnlyFilesystem, StorageFull};
 
 use object_store::client::{HttpError, HttpErrorKind};
 
 fn causes(error: &object_store::Error) -> impl Iterator<Item = &(dyn std::error::Error + 'static)> {
     std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source())
+}
+
+fn disk_error(error: &object_store::Error) -> Option<std::io::ErrorKind> {
+    causes(error).find_map(|cause| cause.downcast_ref::<std::io::Error>()).map(std::io::Error::kind)
 }
 
 /// An error that [`is_transient`].
@@ -16,8 +20,11 @@ pub fn transient(what: String) -> object_store::Error {
 
 /// Whether trying again may help.
 pub fn is_transient(error: &object_store::Error) -> bool {
+    let message = error.to_string();
     causes(error).any(|cause| cause.is::<HttpError>())
-        || matches!(code(&error.to_string()), Some("RequestTimeout" | "OperationAborted"))
+|| matches!(code(&message), Some("RequestTimeout" | "OperationAborted"))
+// An erasure has deleted the write's staging file.
+|| (message.contains("Unable to rename file") && disk_error(error) == Some(NotFound))
 }
 
 fn code(message: &str) -> Option<&str> {
@@ -30,7 +37,7 @@ pub fn explain(error: &object_store::Error) -> String {
     let root = causes(error).last().map_or_else(String::new, ToString::to_string);
     let denied =
         matches!(error, object_store::Error::PermissionDenied { .. } | object_store::Error::Unauthenticated { .. });
-    match causes(error).find_map(|cause| cause.downcast_ref::<std::io::Error>()).map(std::io::Error::kind) {
+    match disk_error(error) {
         Some(StorageFull | QuotaExceeded | FileTooLarge) => {
             return format!("{root}; make room on the disk, and run again");
         }

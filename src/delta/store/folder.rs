@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::{Store, StoredObject};
-use crate::delta::NOTES;
+
 use crate::model::Timestamp;
 
 impl StoredObject {
@@ -27,7 +27,7 @@ impl Store {
             .is_none_or(|root| root.join(relative).canonicalize().is_ok_and(|real| real == root.join(relative)))
     }
 
-    /// The staging files outside the log. No listing shows them.
+    /// The staging files, which no listing shows.
     pub(super) fn staged(&self) -> Vec<StoredObject> {
         let Some(root) = self.folder() else { return Vec::new() };
         let object = |entry: walkdir::DirEntry| {
@@ -36,14 +36,8 @@ impl Store {
             let modified = chrono::DateTime::<chrono::Utc>::from(file.modified().ok()?).timestamp_micros();
             Some(StoredObject { path, size: file.len(), modified: Timestamp(modified), tag: None })
         };
-        let walk =
-            |folder| walkdir::WalkDir::new(folder).into_iter().filter_entry(|entry| entry.file_name() != "_delta_log");
-        walk(root.to_owned())
-            .chain(walk(root.join(NOTES)))
-            .flatten()
-            .filter_map(object)
-            .filter(|object| object.staged_as().is_some())
-            .collect()
+        let walk = walkdir::WalkDir::new(root).into_iter().flatten();
+        walk.filter_map(object).filter(|object| object.staged_as().is_some()).collect()
     }
 
     /// False if it is no staging file.

@@ -13,7 +13,7 @@ use super::choose::Packing;
 use super::copy::copy;
 use super::needed::by_path;
 use super::optimize::{Followed, Optimized};
-use super::vacuum::{BEFORE_COMMIT, Listed, name};
+use super::vacuum::{BEFORE_COMMIT, Listed, log_version, name};
 use crate::delta::log::Wanted;
 use crate::delta::log::actions::{Add, Properties, object_path};
 use crate::delta::{Scan, StoredObject, Table, Version};
@@ -118,6 +118,7 @@ impl Table {
         }
         Ok(all)
     }
+
     /// Replaces live files by copies without their masked rows. Another writer may come first.
     pub async fn purge(&mut self, files: Vec<Add>, packing: Packing) -> Result<()> {
         let paths = files.iter().map(|file| (object_path(&file.path), Some(file.clone())));
@@ -153,11 +154,22 @@ impl Table {
         Ok(self.list_replaced().await?.0.data)
     }
 
+    /// They may be cut short, so they go unsearched. A writer that is still at one writes it again.
+    async fn delete_staged(&mut self, staged: &[StoredObject]) -> Result<()> {
+        // Until its version is taken, an entry's writer could publish another's file that has got the freed name.
+        if staged.iter().filter_map(log_version).max() > self.version() {
+            self.record("ERASE END").await?;
+        }
+        self.store().delete_all(staged).await
+    }
+
     /// Deletes what is not live and holds any of the rows. The log loses them first, so that after a kill they are
     /// found again.
     pub async fn sweep(&mut self, search: &mut Search<'_>, matcher: &Matcher, is_rehearsal: bool) -> Result<Swept> {
         let listed_at = self.version();
-        let (Listed { data, log, notes, .. }, stored) = self.list_replaced().await?;
+        let (Listed { mut data, mut log, mut notes, .. }, stored) = self.list_replaced().await?;
+        let kinds = [&mut data, &mut log, &mut notes].into_iter();
+        let staged = Vec::from_iter(kinds.flat_map(|kind| kind.extract_if(.., |it| it.staged_as().is_some())));
         let named = self.named_files(&log, listed_at, matcher).await?;
         let settled = self.world().now().before(BEFORE_COMMIT);
         let is_over = |it: &StoredObject| it.modified < settled || named.all.contains(&by_path(&it.path));
@@ -181,6 +193,7 @@ impl Table {
         if must_scrub {
             swept.first_version = Some(self.scrub(&gone, &notes, matcher).await?);
         }
+        self.delete_staged(&staged).await?;
         self.store().delete_all(&doomed).await?;
         self.store().remove_empty_folders();
         Ok(swept)

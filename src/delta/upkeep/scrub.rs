@@ -111,7 +111,7 @@ impl Table {
         Ok(named)
     }
 
-    async fn record(&mut self, operation: &'static str) -> Result<Version> {
+    pub(super) async fn record(&mut self, operation: &'static str) -> Result<Version> {
         loop {
             if let CommitOutcome::Committed(version) = self.commit(&self.propose_upkeep(operation)?).await? {
                 return Ok(version);
@@ -152,9 +152,7 @@ impl Table {
             store.delete_all(&others).await.map(|()| entries)
         };
         let mut files = delete_summaries().await?;
-        files.extend(
-            notes.iter().filter(|note| name(note).starts_with("markers-") && note.staged_as().is_none()).cloned(),
-        );
+        files.extend(notes.iter().filter(|note| name(note).starts_with("markers-")).cloned());
         let rewrite = async |file: StoredObject| {
             let Some((text, _)) = store.get(&file.path).await? else { return Ok(()) };
             let (before, mut after) = (values(&text)?, values(&text)?);
