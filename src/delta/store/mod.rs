@@ -96,12 +96,11 @@ impl Store {
     pub async fn open(&self, location: &Location) -> Result<Self> {
         match &self.storage {
             Some(storage) => storage.open(location).await,
-            None => Ok(Self::new(
-                self.objects.clone(),
-                Path::parse(location.to_string().replacen("://", "/", 1).trim_end_matches('/'))?,
-                location.to_string(),
-                self.world.clone(),
-            )),
+            None => {
+                let root = Path::parse(location.to_string().replacen("://", "/", 1).trim_end_matches('/'))?;
+                let store = Self::new(self.objects.clone(), root, location.to_string(), self.world.clone());
+                Ok(Self { has_answered: self.has_answered.clone(), ..store })
+            }
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result, ensure};
 use object_store::ObjectStore;
@@ -13,12 +14,24 @@ use super::{Aws, Location, Store, s3};
 use crate::meter::Meter;
 use crate::runtime::World;
 
-/// Stores in one bucket share a client.
+/// What the stores in one bucket share.
+#[derive(Clone)]
+struct Bucket {
+    objects: Arc<dyn ObjectStore>,
+    has_answered: Arc<AtomicBool>,
+}
+
+impl Bucket {
+    fn new(objects: Arc<dyn ObjectStore>) -> Self {
+        Self { objects, has_answered: Arc::default() }
+    }
+}
+
 pub struct Storage {
     aws: Option<Aws>,
     meter: Arc<Meter>,
     world: World,
-    buckets: Mutex<HashMap<String, Arc<dyn ObjectStore>>>,
+    buckets: Mutex<HashMap<String, Bucket>>,
 }
 
 impl Storage {
@@ -27,24 +40,25 @@ impl Storage {
     }
 
     pub async fn open(self: &Arc<Self>, location: &Location) -> Result<Store> {
-        let (objects, root): (Arc<dyn ObjectStore>, _) = match location {
+        let (Bucket { objects, has_answered }, root) = match location {
             Location::Folder(folder) => {
                 let root = resolve(folder).and_then(|path| Ok(Path::from_absolute_path(path)?));
-                (Arc::new(LocalFileSystem::new().with_fsync(true)), root)
+                (Bucket::new(Arc::new(LocalFileSystem::new().with_fsync(true))), root)
             }
             Location::S3 { bucket, prefix } => {
                 let mut buckets = self.buckets.lock().await;
                 if !buckets.contains_key(bucket) {
                     let aws = self.aws.as_ref().context("AWS is not configured")?;
                     let client = s3::connect(bucket, aws, self.meter.clone()).await;
-                    buckets.insert(bucket.clone(), client.with_context(|| format!("cannot open {location}"))?);
+                    let client = client.with_context(|| format!("cannot open {location}"))?;
+                    buckets.insert(bucket.clone(), Bucket::new(client));
                 }
                 (buckets[bucket].clone(), Path::parse(prefix).map_err(Into::into))
             }
         };
         let root = root.with_context(|| format!("cannot keep a table at {location}"))?;
         let mut store = Store::new(objects, root, location.to_string(), self.world.clone());
-        store.storage = Some(self.clone());
+        (store.storage, store.has_answered) = (Some(self.clone()), has_answered);
         if !location.is_s3() {
             store.identity = format!("/{}", store.root).into();
         }

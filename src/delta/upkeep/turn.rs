@@ -23,7 +23,11 @@ impl Proposal {
 impl Table {
     /// False if the table has been made anew.
     pub async fn ask_for_turn(&mut self, operation: &'static str) -> Result<bool> {
-        let (mut request, now) = (self.propose_upkeep(operation)?, self.world().now().millis());
+        let mut request = self.propose_upkeep(operation)?;
+        // The request is a commit too, and would spoil another's turn.
+        self.log.catch_up().await?;
+        self.give_way().await?;
+        let now = self.world().now().millis();
         request.stamp([(TableField::Turn, now)]);
         self.turn_given = now;
         Ok(self.commit(&request).await? != CommitOutcome::Stale(Stale::Positions))

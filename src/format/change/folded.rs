@@ -221,8 +221,10 @@ impl ReadEvents {
 
     /// Rows that were deleted before they were written are stored as JSON, if a later change may need them.
     fn encode_deleted(&self, effects: &mut Effects) {
-        // A small row can be half of a key change that matters only if the flush ends in its middle.
-        let last = self.events.iter().rev().find_map(|event| event.rank.position);
+        // A small row can be half of a key change that matters only if the flush ends in its middle, or in a replay
+        // that began there.
+        let positions = || self.events.iter().filter_map(|event| event.rank.position);
+        let ends = [positions().next_back(), positions().max()];
         for (_, rank, former) in &mut effects.deleted {
             let DeletedRow::Unwritten(index, row) = former else { continue };
             let text = match &self.actions[*index] {
@@ -231,7 +233,7 @@ impl ReadEvents {
                 }
                 _ => self.text(row, None),
             };
-            let is_needed = text.len() >= TOASTABLE_BYTES || rank.position == last || rank.position < Some(0);
+            let is_needed = text.len() >= TOASTABLE_BYTES || ends.contains(&rank.position) || rank.position < Some(0);
             *former = if is_needed { DeletedRow::Unwritten(*index, Row::Encoded(text)) } else { DeletedRow::Unneeded };
         }
     }

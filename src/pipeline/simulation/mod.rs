@@ -159,6 +159,7 @@ fn a_key_that_widens_keeps_its_markers_and_waits_after_a_conflict() {
 fn a_history_has_no_replayed_key_change_and_all_of_a_new_logs_truncate() {
     [734, 328].into_iter().for_each(|seed| drop(run(seed, upserts::simulate)));
 }
+
 #[test]
 fn each_keys_order_survives_reshards_whatever_fails() {
     seeds().for_each(|seed| drop(run(seed, kinesis::simulate)));
@@ -178,22 +179,42 @@ fn a_worker_that_has_lost_its_turn_begins_no_epoch_and_no_table_goes_back() {
 fn a_slow_workers_migration_is_not_left_under_a_later_one() {
     run(8565, postgres::simulate);
 }
+
 #[test]
 fn a_rewrite_takes_a_batch_whose_rows_are_all_masked() {
     run(1453, upserts::simulate);
 }
+
 #[test]
 fn a_history_has_the_changes_before_a_truncate_and_the_type_that_its_table_settles_on() {
     [4743, 3207].into_iter().for_each(|seed| drop(run(seed, upserts::simulate)));
 }
+
 #[test]
 fn a_pipes_flush_that_is_done_again_lands_in_no_table_twice() {
     run(2267, upserts::simulate);
 }
+
 #[test]
 fn a_rewrite_that_loses_to_the_same_rewrite_is_done() {
     run(3137, upserts::simulate);
 }
+
+#[test]
+fn a_key_change_is_completed_when_a_flush_ends_in_a_replay_between_its_halves() {
+    run(3694, upserts::simulate);
+}
+
+#[test]
+fn rewrites_do_not_spoil_each_others_turns() {
+    run(9297, upserts::simulate);
+}
+
+#[test]
+fn a_history_waits_out_an_outage_of_the_bucket_that_has_answered_its_table() {
+    run(7252, upserts::simulate);
+}
+
 #[test]
 fn every_object_lands_exactly_once_whatever_fails() {
     seeds().for_each(|seed| drop(run(seed, objects::simulate)));
@@ -203,6 +224,7 @@ fn every_object_lands_exactly_once_whatever_fails() {
 fn a_vacuum_keeps_a_ledger_that_is_replaced_during_its_listing() {
     run(595, objects::simulate);
 }
+
 /// Each safeguard in turn is switched off, and some seed must then land something twice.
 fn needs(safeguards: &[Safeguard], scenario: impl AsyncFn(&Cloud) + Copy) {
     for safeguard in safeguards {
