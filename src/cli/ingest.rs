@@ -21,6 +21,7 @@ impl Ingest {
         }
         self
     }
+
     /// Options that cannot be used together, if any were.
     pub fn conflict(&self) -> Option<&'static str> {
         self.stream.conflict_among(&self.source, &self.table, &self.pipeline)

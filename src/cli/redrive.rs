@@ -13,6 +13,7 @@ use super::session::Session;
 use super::signals::stop_on_signal;
 use super::source::object_settings;
 use super::{args, exit_on, exit_with, print, progress, run};
+use crate::delta::no_table;
 use crate::model::{Recipe, Timestamp};
 use crate::pipeline::Intent;
 use crate::sink::{Address, DeadLetters, dropped_by_others};
@@ -121,7 +122,7 @@ pub async fn run(mut arguments: args::Redrive) -> Result<()> {
     // Many tables that were fed by a queue or a pipe may have no root.
     ensure!(
         tables.root().version().is_some() || !address.discover(tables.place()).await?.is_empty(),
-        "there is no Delta table at {address}; check the path"
+        no_table(&address)
     );
     let elsewhere = &mut arguments.pipeline.dead_letters;
     *elsewhere = elsewhere.take().or_else(|| DeadLetters::place_of(tables.root()));

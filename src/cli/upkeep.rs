@@ -25,7 +25,7 @@ pub struct Common {
 
     /// Where the dead letters are kept, if not in their usual place
     #[arg(long, value_name = "TABLE")]
-    pub dead_letters: Option<Location>,
+    dead_letters: Option<Location>,
 
     /// A file that overrides the built-in prices
     #[arg(long, value_name = "FILE", value_parser = prices)]

@@ -357,6 +357,7 @@ impl Definition {
     pub(super) fn has_name(&self, name: &str) -> bool {
         self.columns.iter().flat_map(Column::walk).any(|column| column.name.eq_ignore_ascii_case(name))
     }
+
     pub(super) fn field_id(&self, column: &Column) -> Option<String> {
         column.metadata.get(MAPPING_ID).filter(|_| self.is_mapped()).map(ToString::to_string)
     }

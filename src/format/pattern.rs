@@ -23,6 +23,7 @@ impl std::fmt::Display for Pattern {
         write!(f, "{:?}", self.0.pattern())
     }
 }
+
 impl Pattern {
     pub fn new(text: &str) -> Self {
         Self(WildMatch::new(text))

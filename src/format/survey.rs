@@ -167,6 +167,7 @@ impl Survey {
             let _ = sink.record(&event.sample(), &Place::of(&parsed.batch, index));
         }
     }
+
     /// Fails if a field that no record has had was likely meant as something else. False if there was no record.
     pub fn judge(&self) -> Result<bool> {
         for mention @ Mention { option, path, opposite, .. } in self.unseen.iter().filter(|_| !self.paths.is_empty()) {

@@ -170,6 +170,7 @@ impl Function {
             anyhow!("the deadline came before the commit; nothing is lost; raise the function's time-out")
         })?
     }
+
     fn report(&self, started: Instant) {
         let summary = self.session.meter.take_summary(started.elapsed().as_secs_f64());
         tracing::info!(

@@ -139,6 +139,7 @@ impl Folding<'_> {
             parked.into_iter().for_each(|index| self.take(index));
         }
     }
+
     pub fn vacated_at(&self, position: i64) -> Option<Current> {
         let in_flush = self.vacated.get(&position).map(|(row, _)| row.clone());
         in_flush.or_else(|| self.known.vacated.get(&position).copied().map(Current::Stored))

@@ -42,6 +42,7 @@ struct Equal {
 fn rank_of(change: &Change, known: &Known) -> Rank {
     if change.order == Order::Exact { known.timeline.of_change(change.rank, change.logged) } else { change.rank }
 }
+
 impl ChangeBatch {
     pub fn fold_keyless(&self, known: &Known) -> Fold {
         let equal =

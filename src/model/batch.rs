@@ -51,6 +51,7 @@ pub trait Origin: Send + Sync {
     fn is_in_transaction(&self, _message: &Message) -> bool {
         false
     }
+
     /// About how many bytes this origin holds for each message.
     fn overhead(&self) -> usize {
         0

@@ -28,6 +28,7 @@ impl Engine {
         }
     }
 }
+
 /// A table or a collection as it is now. Older changes have been given these fields too.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Relation {

@@ -61,6 +61,7 @@ impl Keying {
     pub fn is_past(&self, relation: &Relation) -> bool {
         self.seen.is_some_and(|(log, position)| log == relation.seen.0 && position > relation.seen.1)
     }
+
     /// Whether its database table has no key, so that equal rows may be there many times.
     pub fn is_keyless(&self) -> bool {
         self.key == [ROW_HASH] && self.style == Some(Style::Enveloped) && !self.sent

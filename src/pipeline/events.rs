@@ -70,6 +70,7 @@ impl Reader {
     fn expanded(&self) -> MutexGuard<'_, HashSet<String>> {
         self.expanded.lock().unwrap_or_else(PoisonError::into_inner)
     }
+
     /// Has each wanted event checked against its own table's `--drop`. The flush has `before` messages so far.
     pub fn read(&self, batch: Batch, before: usize) -> Result<Result<Parsed, Retry>> {
         let first = batch.origin.database().zip(batch.messages.first()).map(|(origin, first)| origin.entry(first));
@@ -131,6 +132,7 @@ impl Router {
     pub fn expand(&mut self, tables: Vec<String>) {
         self.reader.expanded().extend(tables);
     }
+
     /// Gives how many bytes the events will take.
     pub fn route(&mut self, parsed: Parsed, shares: &mut Shares, now: Timestamp) -> usize {
         let Parsed { batch, mut events, copied_bytes, .. } = parsed;

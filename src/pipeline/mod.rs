@@ -236,6 +236,7 @@ impl Pipeline {
         self.tables.refresh_root().await?;
         self.run(Intent::Land).await
     }
+
     /// Does the upkeep that is due, on every table that there is, until told to stop.
     pub async fn keep_up(&mut self, stop: impl Future<Output = ()>) -> Result<()> {
         let work = async {

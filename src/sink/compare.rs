@@ -266,6 +266,7 @@ impl Comparison {
         }
         Ok(keys)
     }
+
     /// A difference counts only if the mirror has had no later change to its key, and a `second` copy agrees with the
     /// first.
     pub async fn find(&self, second: Option<&Table>, repairer: &mut Repairer, repairs: bool) -> Result<Findings> {

@@ -129,6 +129,7 @@ impl Eraser {
         };
         (0..rows.num_rows()).map(judge).collect()
     }
+
     /// Its keys are those that have ever matched, but for those whose rows are somebody else's now.
     pub async fn seek(&self, table: &mut Table, history: Option<&mut Table>, has_letters: bool) -> Result<Sought> {
         let (definition, columns, mut found) = (table.existing()?.clone(), key_of(table)?, HashMap::new());

@@ -141,6 +141,7 @@ async fn settle_types(main: &Table, to: &Definition, retyped: &[Column]) -> Resu
     main.commit(&proposal).await?;
     Err(Retreat::Restart.into())
 }
+
 /// With none of the main table's notes and constraints.
 fn loose(column: &Column) -> Column {
     let origin = column.metadata.get(ORIGIN).cloned();

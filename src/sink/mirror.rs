@@ -39,6 +39,7 @@ impl std::error::Error for Retreat {}
 fn check_not_past(table: &Definition, relation: &Relation) -> Result<(), Retreat> {
     if table.keying.is_past(relation) { Err(Retreat::Restart) } else { Ok(()) }
 }
+
 impl TableWriter {
     /// Fails if these events are straight from a database, and another worker has taken over since they were read.
     pub(super) fn check_not_overtaken(&self, events: &Events) -> Result<(), Retreat> {
@@ -58,12 +59,15 @@ impl TableWriter {
         }
     }
 
+    fn database_id(&self, field: DatabaseField) -> AppId {
+        AppId::Source(self.options.name.as_str().into(), SourceId::Database(field))
+    }
+
     /// One of many tables may be ahead of the root, and what is not from the log must not take it back.
     pub(super) fn without_retreat(&self, mut positions: Positions) -> Positions {
         use DatabaseField::{Changes, Log, Position, Time, TokenLength};
-        let id = |field| AppId::Source(self.options.name.as_str().into(), SourceId::Database(field));
-        let [new, own] =
-            [&positions, &self.seen].map(|all| [Log, Position, Changes].map(|it| all.get(&id(it)).copied()));
+        let [new, own] = [&positions, &self.seen]
+            .map(|all| [Log, Position, Changes].map(|it| all.get(&self.database_id(it)).copied()));
         if self.role == Role::Routed && new[0] == own[0] && new < own {
             positions.retain(|id, _| {
                 !matches!(
@@ -74,6 +78,7 @@ impl TableWriter {
         }
         positions
     }
+
     /// Commits what must come before these events. Nothing does, unless they are straight from a database.
     pub(super) async fn follow_database(&mut self, events: &Events, budgets: &Budgets, writes: bool) -> Result<()> {
         let Some(relation) = events.relation() else { return Ok(()) };
@@ -103,7 +108,7 @@ impl TableWriter {
             && let Some(definition) = self.table.definition().cloned()
         {
             // An epoch that began amid another worker's copy would have that copy's end remove its first rows.
-            let log = AppId::Source(self.options.name.as_str().into(), SourceId::Database(DatabaseField::Log));
+            let log = self.database_id(DatabaseField::Log);
             ensure!(self.table.positions().get(&log) == self.seen.get(&log), Retreat::Restart);
             let mut proposal = self.table.propose(definition, &self.options.name);
             if !KeyIndex::begin_epoch(&self.table, &mut proposal)

@@ -127,6 +127,7 @@ impl Template {
     pub fn needs_topics(&self) -> bool {
         self.0.contains(&Part::Topic)
     }
+
     /// What the placeholders stand for in a folder that they have named.
     pub fn values(&self, folder: &str) -> Option<Vec<String>> {
         let part =

@@ -80,6 +80,7 @@ impl TableWriter {
             None => Ok(true),
         }
     }
+
     pub async fn stage(&mut self, mut events: Events, shared: &Shared<'_>, allowances: &Allowances) -> Result<Staged> {
         let offered = events.len();
         self.check_recipe()?;

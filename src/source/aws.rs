@@ -46,6 +46,7 @@ pub async fn presign(
     url.query_pairs_mut().extend_pairs(signature.params());
     Ok((url, expiry))
 }
+
 /// A call that failed.
 #[derive(Debug)]
 pub enum Failure {

@@ -9,7 +9,7 @@ use super::{Arguments, Status, gather};
 use crate::cli::args::Ingest;
 use crate::cli::logging::printable;
 use crate::cli::{Session, print, run};
-use crate::delta::{Location, Table};
+use crate::delta::{Location, Table, no_table};
 use crate::model::Timestamp;
 use crate::sink::{Address, ROOT};
 
@@ -75,7 +75,7 @@ pub async fn run(address: Option<Address>, arguments: &Arguments, session: &Sess
     let (mut all, mut sources) = (Vec::<Status>::new(), Vec::new());
     if let Some(address) = &address {
         all = statuses(address, arguments.dead_letters.as_ref(), arguments, session).await?;
-        ensure!(!all.is_empty(), "there is no Delta table at {address}; check the path");
+        ensure!(!all.is_empty(), no_table(address));
     }
     for planned in if address.is_none() { run::read(arguments.table.as_ref()).0.pipelines } else { Vec::new() } {
         let pipeline = &planned.arguments;

@@ -67,7 +67,7 @@ pub fn advice(status: &Status, now: Timestamp) -> Vec<(&'static str, String)> {
     for database in status.pipelines.values().filter_map(|pipeline| pipeline.database.as_ref()) {
         add(
             "idle-slot",
-database.slot.is_some() && database.lag_seconds > 86_400 && database.tables_to_copy == 0,
+            database.slot.is_some() && database.lag_seconds > 86_400 && database.tables_to_copy == 0,
             "no change has landed for a day; if the pipeline is not running, its slot retains all WAL since: start it, \
              or run `alluvium detach`"
                 .to_owned(),

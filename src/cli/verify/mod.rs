@@ -80,6 +80,7 @@ fn has_migrated(mirror: &Table, copy: &Table) -> bool {
         && ((own.keying.relation, &own.keying.numbers) != (now.keying.relation, &now.keying.numbers)
             || now.columns.iter().any(is_retyped))
 }
+
 impl Mirrors {
     async fn open(arguments: &Arguments, session: &Session) -> Result<Self> {
         let (address, mut tables) = (arguments.table.clone(), BTreeMap::new());

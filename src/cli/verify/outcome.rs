@@ -52,6 +52,7 @@ impl Outcome {
         self.tables.remove(mirror.name());
         self.migrated.insert(mirror.name().to_owned());
     }
+
     /// Whether it is equal to its database table, or has been made so.
     pub fn is_right(&self, mirror: &Table) -> bool {
         self.tables.get(mirror.name()).is_some_and(|found| found.repaired == found.differences())

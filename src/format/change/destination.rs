@@ -71,6 +71,7 @@ impl Destination {
         }
         Ok(())
     }
+
     pub(super) fn converters(&self) -> FieldConverters<'_> {
         let (options, columns) = (&self.options, self.columns.iter());
         let declared = columns.clone().filter(|_| self.is_ours).chain(&options.schema).collect();

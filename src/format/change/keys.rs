@@ -197,6 +197,7 @@ impl<'a> Reader<'a> {
         self.key.finish_into(&mut self.keys.text);
         Ok(action)
     }
+
     fn document(&mut self, change: &ChangeEvent, payload: &[u8]) -> Result<Action, String> {
         let table = self.table;
         if table.keying.key != [mongo::ID] {

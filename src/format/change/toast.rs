@@ -30,6 +30,7 @@ pub fn quote_literally(text: &str) -> Vec<u8> {
         false => quoted,
     }
 }
+
 fn is_one(value: &[u8]) -> bool {
     match value {
         [b'"', text @ .., b'"'] => [PLACEHOLDER, IN_BASE64, AS_HSTORE].contains(&text),

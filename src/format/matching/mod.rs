@@ -96,6 +96,7 @@ impl Condition {
         own.aliases = paths.into_iter().filter(|path| *path != own.path).collect();
         own
     }
+
     /// Also looks for the hashes that stand for its values.
     pub fn add_hashes(&mut self, hashing: &Hashing) {
         let hash =

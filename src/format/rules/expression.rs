@@ -179,6 +179,7 @@ impl Expression {
     pub fn constants(&self) -> Vec<(Vec<String>, bool)> {
         constants(self.compiled.as_ast())
     }
+
     /// False only if no record can pass whose values are within these least and greatest ones, by their paths.
     pub fn may_hold_within(&self, bounds: &Bounds) -> bool {
         may_hold(self.compiled.as_ast(), bounds)

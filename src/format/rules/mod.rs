@@ -144,6 +144,7 @@ impl Rules {
     pub fn names(&self, field: &str) -> bool {
         self.filter.iter().chain(self.transforms.iter().map(Transform::expression)).any(|it| it.names(field))
     }
+
     pub fn writes(&self, column: &str) -> bool {
         self.transforms.iter().any(|transform| transform.writes(column))
     }

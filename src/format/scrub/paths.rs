@@ -33,6 +33,7 @@ impl DropList {
     pub fn removes(&self, field: &str) -> bool {
         Self::new(&[field.to_owned()]).without(self).is_empty()
     }
+
     pub fn union(&self, other: &Self) -> Self {
         let added = other.paths.iter().filter(|path| !self.paths.contains(path));
         Self { paths: self.paths.iter().chain(added).cloned().collect() }

@@ -209,6 +209,7 @@ impl KeyIndex {
         proposal.is_exclusive = true;
         true
     }
+
     /// The ranks that these markers have, of those that there are.
     pub async fn marked(&self, markers: &[KeyHash]) -> Result<HashMap<KeyHash, Rank>> {
         let key_states = markers.iter().zip(self.key_states(markers).await?);

@@ -160,6 +160,7 @@ impl DeadLetters {
     pub fn is_latest_of(&self, main: &Table) -> bool {
         main.positions().get(&self.chain).is_some_and(|own| publish::last_note(main) == Some(Version(*own as u64)))
     }
+
     /// Every place that a table has sent any to. `None` is their usual one.
     pub fn places_of(main: &Table) -> impl Iterator<Item = Option<Location>> {
         main.positions().iter().filter_map(|(id, version)| match id {
@@ -167,6 +168,7 @@ impl DeadLetters {
             _ => None,
         })
     }
+
     /// Reads the dead letters as they are now.
     pub async fn read(store: Store) -> Result<Option<Letters>> {
         let table = Table::open(store).await?;

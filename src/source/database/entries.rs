@@ -180,6 +180,7 @@ impl DatabaseOrigin for Origins {
     fn is_overtaken_in(&self, positions: &Positions) -> bool {
         Cursor::of(positions, &self.sender.pipeline).copy > self.before.copy
     }
+
     fn reread(
         &self,
         relation: Arc<Relation>,

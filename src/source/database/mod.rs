@@ -84,6 +84,7 @@ impl Settings {
             meter,
         }
     }
+
     /// How long a position waits for a commit when no change comes with it.
     pub fn idle_period(&self) -> Duration {
         self.flush_interval.saturating_mul(5).min(Duration::from_secs(300))

@@ -170,6 +170,7 @@ impl Outbox {
             match self.realign().await {}
         }
     }
+
     pub(super) async fn fail(&mut self, error: anyhow::Error) {
         self.emit(Err(error)).await;
     }

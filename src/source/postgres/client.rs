@@ -169,6 +169,7 @@ impl Connection for Session {
     async fn flushed(&self) -> Result<i64> {
         Ok(self.ends().await?[0])
     }
+
     /// A commit that did not wait for its flush has had it within three of the WAL writer's rounds.
     async fn end(&self) -> Result<i64> {
         let [mut flushed, written, delay] = self.ends().await?;

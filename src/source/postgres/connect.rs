@@ -104,6 +104,7 @@ impl Connector {
         let opening = config.connect_raw(socket, tls).map_err(of_client);
         Ok(opening.map_ok(|(client, connection)| (client, tokio::spawn(connection)).0).boxed())
     }
+
     pub async fn client(&self) -> Result<Client> {
         let (target, mut config) = (&self.target, Config::new());
         config.user(&target.user).dbname(&target.db).application_name(&target.application);

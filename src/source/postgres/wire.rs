@@ -151,6 +151,7 @@ impl Wire {
             })
             .await;
     }
+
     /// Dropping the future loses nothing.
     pub async fn fill(&mut self) -> Result<()> {
         if self.input.capacity() - self.input.len() < READ_BYTES / 8 {

@@ -96,6 +96,7 @@ impl ChangeEvent {
         }
         spelled.sent.bytes
     }
+
     /// The event that Debezium would have sent. An update keeps its old row only if it `needs_before`.
     pub(in crate::format::change) fn spelled(&self, needs_before: bool) -> Self {
         let (Body::Direct(operation), Some(relation)) = (&self.body, self.relation()) else { return self.clone() };
