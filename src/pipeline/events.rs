@@ -45,6 +45,12 @@ pub struct Shares {
     pub routed: BTreeMap<String, Routed>,
     /// The changes of tables that are not wanted.
     pub filtered: u64,
+    /// Their size in the source.
+    pub input_bytes: usize,
+    /// Their size in memory.
+    pub bytes: usize,
+    /// What they take besides, once their flush lands.
+    pub landing_bytes: usize,
 }
 
 fn admit(folder: String, made: &mut Option<HashSet<String>>) -> Result<String, String> {
@@ -133,14 +139,15 @@ impl Router {
         self.reader.expanded().extend(tables);
     }
 
-    /// Gives how many bytes the events will take.
-    pub fn route(&mut self, parsed: Parsed, shares: &mut Shares, now: Timestamp) -> usize {
+    pub fn route(&mut self, parsed: Parsed, shares: &mut Shares, now: Timestamp) {
         let Parsed { batch, mut events, copied_bytes, .. } = parsed;
-        let bytes = batch.memory()
+        shares.input_bytes += batch.payload_size().max(copied_bytes);
+        shares.bytes += batch.memory()
             + batch.payload_size().max(copied_bytes) * (TEXT_COPIES - 1)
             + copied_bytes
-            + events.len() * EVENT_BYTES
-            + events.iter().filter_map(ChangeEvent::entry).filter(|entry| is_patch(entry)).count() * PATCH_BYTES;
+            + events.len() * EVENT_BYTES;
+        shares.landing_bytes +=
+            events.iter().filter_map(ChangeEvent::entry).filter(|entry| is_patch(entry)).count() * PATCH_BYTES;
         events.iter_mut().for_each(|event| self.stamp(event, now));
         let reader = &*self.reader;
         if reader.selection.is_narrowing() {
@@ -149,8 +156,7 @@ impl Router {
             shares.filtered += (offered - events.len()) as u64;
         }
         let Some(template) = &self.template else {
-            shares.root.append(events);
-            return bytes;
+            return shares.root.append(events);
         };
         let mut last = None::<(Arc<Route>, Result<&mut Routed, String>)>;
         for mut event in events {
@@ -182,7 +188,6 @@ impl Router {
             }
             last = Some((route, share));
         }
-        bytes
     }
 
     fn stamp(&mut self, event: &mut ChangeEvent, now: Timestamp) {

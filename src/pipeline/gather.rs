@@ -59,8 +59,7 @@ pub struct Open {
 
 pub enum Content {
     Rows(Box<Appender>),
-    /// With their bytes in memory, and in the source.
-    Events(Shares, usize, usize),
+    Events(Shares),
     /// The messages are marked as done, and no more.
     Discarded(Box<Appended>),
 }
@@ -84,11 +83,11 @@ impl Open {
     }
 
     pub fn into_flush(self) -> Flush {
-        let filtered = if let Content::Events(shares, ..) = &self.content { shares.filtered } else { 0 };
+        let filtered = if let Content::Events(shares) = &self.content { shares.filtered } else { 0 };
         let (root, routed) = match self.content {
             Content::Rows(appender) => (Share::Rows(Box::new(appender.rows)), BTreeMap::new()),
             Content::Discarded(nothing) => (Share::Rows(nothing), BTreeMap::new()),
-            Content::Events(shares, ..) => (Share::Events(shares.root), shares.routed),
+            Content::Events(shares) => (Share::Events(shares.root), shares.routed),
         };
         Flush { messages: self.messages, progress: self.progress, filtered, root, routed, permit: self.permit }
     }
@@ -130,21 +129,27 @@ impl Gatherer {
     async fn fill(&mut self, flush: &mut Open, landed: Option<&CancellationToken>) -> Result<()> {
         let most = self.batch_messages.min(match &flush.content {
             Content::Rows(appender) => appender.batch_messages(),
-            Content::Events(..) => EVENTS_A_BATCH,
+            Content::Events(_) => EVENTS_A_BATCH,
             Content::Discarded(_) => usize::MAX,
         });
         let (mut is_open, never) = (true, CancellationToken::new());
         while flush.halted.is_none() && !flush.is_outgrown && (is_open || !flush.decoding.is_empty()) {
             let limit = self.budgets.flush_bytes();
-            let (bytes, is_full) = match &flush.content {
+            let (bytes, landing_bytes, is_full) = match &flush.content {
                 Content::Rows(appender) => {
-                    (appender.memory() + self.intake.kept_bytes(), appender.rows.files.is_full())
+                    (appender.memory() + self.intake.kept_bytes(), 0, appender.rows.files.is_full())
                 }
-                Content::Events(_, bytes, input) => (*bytes, *input / INPUT_PER_PARQUET_BYTE >= self.parquet_bytes),
-                Content::Discarded(_) => (self.intake.kept_bytes(), false),
+                Content::Events(shares) => (
+                    shares.bytes,
+                    shares.landing_bytes,
+                    shares.input_bytes / INPUT_PER_PARQUET_BYTE >= self.parquet_bytes,
+                ),
+                Content::Discarded(_) => (self.intake.kept_bytes(), 0, false),
             };
-            flush.permit.resize(bytes + flush.decoding_bytes);
-            if is_full || flush.permit.bytes() > limit {
+            // One flush lands at a time, so one that is read ahead needs no room for that yet.
+            let held = bytes + flush.decoding_bytes;
+            flush.permit.resize(if landed.is_some() { held } else { held + landing_bytes });
+            if is_full || held + landing_bytes > limit {
                 self.intake.fill();
             }
             let has_room = flush.decoding.len() < 2 * self.world.cores()
@@ -183,7 +188,7 @@ impl Gatherer {
                         .boxed(),
                 )
             }
-            (Content::Events(..), Some(Router { reader, .. })) => {
+            (Content::Events(_), Some(Router { reader, .. })) => {
                 let (bytes, reader) = (events::expected_bytes(&batch), reader.clone());
                 (bytes, self.world.compute(move || reader.read(batch, before).map(Piece::Events)).boxed())
             }
@@ -219,11 +224,10 @@ impl Gatherer {
                     appender.push(rows).await?;
                     flush.cover(&batch);
                 }
-                (Piece::Events(Ok(parsed)), Content::Events(shares, bytes, input), Some(router)) => {
+                (Piece::Events(Ok(parsed)), Content::Events(shares), Some(router)) => {
                     self.meter.update(|health| health.heartbeat = parsed.heartbeat.or(health.heartbeat));
                     let batch = parsed.batch.clone();
-                    *input += batch.payload_size().max(parsed.copied_bytes);
-                    *bytes += router.route(parsed, shares, self.world.now());
+                    router.route(parsed, shares, self.world.now());
                     flush.cover(&batch);
                 }
                 (Piece::Discarded(batch), ..) => flush.cover(&batch),

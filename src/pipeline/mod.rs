@@ -294,7 +294,7 @@ impl Pipeline {
     /// Opens a flush for the root as it is with the definition `basis`. An earlier attempt may have grown a `target`.
     fn open(&self, basis: Option<&Arc<Definition>>, target: Option<Target>, intent: Intent) -> Result<Open> {
         if self.gatherer.router.is_some() && intent != Intent::Discard {
-            return Ok(self.gatherer.open(Content::Events(Shares::default(), 0, 0)));
+            return Ok(self.gatherer.open(Content::Events(Shares::default())));
         }
         let target = target.map_or_else(|| self.tables.target(basis), Ok)?;
         let mut appender = Appender::new(&self.tables, basis.cloned(), target, self.config.flush.parquet_bytes)?;

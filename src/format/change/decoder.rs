@@ -25,6 +25,8 @@ use crate::model::{Column, KeyHash, Keying, Logged, Order, Rank, Style, Type, fo
 use crate::runtime::{Allowance, World};
 use crate::schema::{RESCUED, Target};
 
+const MADE_ROWS_A_JOB: usize = 8192;
+
 pub struct ChangeDecoder {
     pub(super) read: Arc<ReadEvents>,
     pub(super) batch: Arc<ChangeBatch>,
@@ -135,25 +137,34 @@ impl ChangeDecoder {
                 }
                 None => {}
             }
-            let (read, texts) = (self.read.clone(), made.clone());
-            let rows = self.world.compute(move || {
-                read.decoding(certainty)
-                    .rows(&texts.iter().map(|(index, row)| (&read.events[*index], Some(row))).collect::<Vec<_>>())
-            });
+            let decode_made = |first: usize| {
+                let (read, made) = (self.read.clone(), made.clone());
+                self.world.compute(move || {
+                    let texts = made[first..].iter().take(MADE_ROWS_A_JOB);
+                    read.decoding(certainty)
+                        .rows(&Vec::from_iter(texts.map(|(index, row)| (&read.events[*index], Some(row)))))
+                })
+            };
+            let rows = try_join_all((0..=made.len()).step_by(MADE_ROWS_A_JOB).map(decode_made));
             let decode = |chunk: usize| {
                 let read = self.read.clone();
                 self.world.compute(move || read.decoding(certainty).ops(&read.events.0[chunk], &read.actions.0[chunk]))
             };
             let chunks = if has_ops { 0 } else { self.read.events.0.len() };
             let (rows, ops) = futures::try_join!(rows, try_join_all((0..chunks).map(decode)))?;
-            let ((rows, remarks), ops) = match (rows, ops.into_iter().collect::<Result<Vec<_>, _>>()) {
+            let rows = rows.into_iter().collect::<Result<Vec<_>, _>>();
+            let (parts, ops) = match (rows, ops.into_iter().collect::<Result<Vec<_>, _>>()) {
                 (Ok(rows), Ok(ops)) => (rows, ops),
                 (Err(why), _) | (_, Err(why)) => {
                     retry = Some(why);
                     continue;
                 }
             };
-            self.remarks.extend(remarks);
+            let mut rows = Vec::with_capacity(made.len());
+            for (part, remarks) in parts {
+                rows.extend(part);
+                self.remarks.extend(remarks);
+            }
             let order = self.read.table.options.order_by.as_deref();
             let order = order.map(|name| Column::named(&self.read.target.columns, name).map_or(name, |it| &it.name));
             let mut changes = Arc::make_mut(&mut self.batch).changes.iter_mut();
