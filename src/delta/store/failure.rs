@@ -22,9 +22,9 @@ pub fn transient(what: String) -> object_store::Error {
 pub fn is_transient(error: &object_store::Error) -> bool {
     let message = error.to_string();
     causes(error).any(|cause| cause.is::<HttpError>())
-|| matches!(code(&message), Some("RequestTimeout" | "OperationAborted"))
-// An erasure has deleted the write's staging file.
-|| (message.contains("Unable to rename file") && disk_error(error) == Some(NotFound))
+        || matches!(code(&message), Some("RequestTimeout" | "OperationAborted"))
+        // An erasure has deleted the write's staging file.
+        || (message.contains("Unable to rename file") && disk_error(error) == Some(NotFound))
 }
 
 fn code(message: &str) -> Option<&str> {

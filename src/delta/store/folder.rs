@@ -5,7 +5,6 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::{Store, StoredObject};
-
 use crate::model::Timestamp;
 
 impl StoredObject {
