@@ -63,6 +63,8 @@ impl KeyIndex {
                 unread.push((file, slot, mask));
             }
         }
+        // First, so that a compacted file's keys take the place of those that it was made of.
+        self.index.sweep().await?;
         if unread.is_empty() {
             return Ok(());
         }

@@ -20,6 +20,8 @@ const GROUP_IN_MEMORY: u32 = 2;
 const GROUP_ON_DISK: u32 = 4;
 /// A merge holds about this many entries at a time.
 const MERGED_BITS: u32 = 16;
+/// An estimate looks at about this many entries.
+const SAMPLED_BITS: u32 = 6;
 
 pub struct Run {
     bits: u32,
@@ -259,6 +261,15 @@ impl Run {
         Ok(())
     }
 
+    /// About how many entries are `counted`. Hashes are random, so the first groups are a fair sample.
+    pub fn estimate(&self, is_counted: impl Fn(&Entry) -> bool) -> Result<usize> {
+        let (mut seen, mut counted) = (0, 0);
+        self.read(covering(0, bits_for(self.len(), SAMPLED_BITS).min(self.bits), self.bits), |entry| {
+            seen += 1;
+            counted += usize::from(is_counted(&entry));
+        })?;
+        Ok((self.len() * counted).checked_div(seen).unwrap_or(self.len()))
+    }
     pub fn for_each(&self, mut each: impl FnMut(Entry)) -> Result<()> {
         let step_bits = bits_for(self.len(), MERGED_BITS).min(self.bits);
         (0..1 << step_bits).try_for_each(|step| self.read(covering(step, step_bits, self.bits), &mut each))

@@ -1,7 +1,7 @@
 //! Keys to entries: a few runs, which are merged when they are many and go to disk when memory is short.
 //!
-//! An entry is never removed. It stops counting when its file leaves the table or its row is
-//! masked, and the next merge leaves it out.
+//! An entry stops counting when its file leaves the table or its row is masked, and the next merge
+//! leaves it out. A run that is mostly dead is merged for that alone, so memory follows the keys and not the changes.
 
 use std::sync::Arc;
 
@@ -17,6 +17,8 @@ use crate::runtime::{Budget, Permit, World};
 const MOST_IN_MEMORY: usize = 64;
 const MERGED_AT_ONCE: usize = 8;
 const MOST_ON_DISK: usize = 3;
+/// A run is swept when it has this many entries for each live one. A merged entry can take twice the room.
+const SWEPT_AT: usize = 3;
 /// Fewer keys than this are not worth a second thread.
 const PARALLEL_KEYS: usize = 2048;
 
@@ -73,7 +75,7 @@ impl Index {
             let mut sum = sizes[0];
             let alike = sizes[1..MERGED_AT_ONCE].iter().enumerate().take_while(|(rank, size)| {
                 sum += **size;
-                *rank == 0 || (**size * 3 <= sum * 2 && sum * ENTRY_BYTES * 8 <= self.pool.limit())
+                *rank == 0 || (**size * 3 <= sum * 2 && sum <= self.most_merged())
             });
             let mut left = alike.count() + 1;
             self.runs.sort_by_key(|run| run.len());
@@ -83,6 +85,26 @@ impl Index {
         Ok(())
     }
 
+    /// Lets go of the dead entries of the runs in memory that have few others.
+    pub async fn sweep(&mut self) -> Result<()> {
+        let (mut room, mut chosen) = (self.most_merged(), Vec::new());
+        for run in self.runs.iter().filter(|run| !run.is_on_disk()) {
+            let live = run.estimate(|entry| self.slots.is_live(entry))?;
+            if live * SWEPT_AT <= run.len() && live <= room {
+                room -= live;
+                chosen.push(run.clone());
+            }
+        }
+        if chosen.is_empty() {
+            return Ok(());
+        }
+        self.merge(Medium::Memory, |run| chosen.iter().any(|it| std::ptr::eq(&**it, run))).await
+    }
+
+    /// The entries that a merge in memory may make. They are held beside those that it reads.
+    fn most_merged(&self) -> usize {
+        self.pool.limit() / (ENTRY_BYTES * 8)
+    }
     /// Moves the entries to disk if the pool is full and this index holds a good part of it.
     pub async fn shrink(&mut self) -> Result<()> {
         self.count();
@@ -119,7 +141,7 @@ impl Index {
         let merge = move || {
             Run::merge(&chosen.iter().map(|run| &**run).collect::<Vec<_>>(), medium, |entry| slots.is_live(entry))
         };
-        kept.push(Arc::new(self.world.compute(merge).await?));
+        kept.extend(Some(self.world.compute(merge).await?).filter(|run| run.len() > 0).map(Arc::new));
         self.runs = kept;
         self.count();
         Ok(())
