@@ -1,5 +1,7 @@
 """`erase`: the matching rows go, with every copy of them."""
 
+import contextlib
+import itertools
 import json
 import random
 import time
@@ -113,6 +115,23 @@ def test_what_killed_writes_have_left_in_a_folder_goes_too(alluvium, tmp_path):
     assert ids(table) == [2, 5]
 
 
+def test_a_write_whose_staging_file_is_deleted_is_made_again(alluvium, table):
+    worker = alluvium.start("ingest", "-", table, "--flush-messages", "1")
+    sent, deleted = 0, {".json#1": 0, ".parquet#1": 0}
+    while min(deleted.values()) < 3:
+        worker.stdin.write(lines(numbered(sent, sent + 1)))
+        worker.stdin.flush()
+        entry, sent = table / "_delta_log" / f"{sent:020}.json", sent + 1
+        left = dict.fromkeys(deleted, 1)
+        while not entry.exists():
+            assert worker.poll() is None, worker.communicate()
+            for kind, staged in zip(deleted, [[entry.with_suffix(".json#1")], table.glob("*#1")], strict=True):
+                for path in itertools.islice(staged, left[kind]):
+                    with contextlib.suppress(FileNotFoundError):
+                        path.unlink()
+                        deleted[kind], left[kind] = deleted[kind] + 1, 0
+    worker.communicate()
+    assert worker.returncode == 0 and ids(table) == list(range(sent))
 def test_a_running_writer_goes_on_past_its_next_checkpoints(alluvium, table):
     worker = alluvium.start("ingest", "-", table, "--flush-messages", "1", "--partition-by", "user")
     worker.stdin.write(lines([{"id": -1, "user": "lovelace"}, *numbered(0, 110, user="other")]))
