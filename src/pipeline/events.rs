@@ -141,11 +141,9 @@ impl Router {
 
     pub fn route(&mut self, parsed: Parsed, shares: &mut Shares, now: Timestamp) {
         let Parsed { batch, mut events, copied_bytes, .. } = parsed;
-        shares.input_bytes += batch.payload_size().max(copied_bytes);
-        shares.bytes += batch.memory()
-            + batch.payload_size().max(copied_bytes) * (TEXT_COPIES - 1)
-            + copied_bytes
-            + events.len() * EVENT_BYTES;
+        let input_bytes = batch.payload_size().max(copied_bytes);
+        shares.input_bytes += input_bytes;
+        shares.bytes += batch.memory() + input_bytes * (TEXT_COPIES - 1) + copied_bytes + events.len() * EVENT_BYTES;
         shares.landing_bytes +=
             events.iter().filter_map(ChangeEvent::entry).filter(|entry| is_patch(entry)).count() * PATCH_BYTES;
         events.iter_mut().for_each(|event| self.stamp(event, now));

@@ -224,7 +224,7 @@ impl ReadEvents {
         // A small row can be half of a key change that matters only if the flush ends in its middle, or in a replay
         // that began there.
         let positions = || self.events.iter().filter_map(|event| event.rank.position);
-        let ends = [positions().next_back(), positions().max()];
+        let ends = std::cell::LazyCell::new(|| [positions().next_back(), positions().max()]);
         for (_, rank, former) in &mut effects.deleted {
             let DeletedRow::Unwritten(index, row) = former else { continue };
             let text = match &self.actions[*index] {
