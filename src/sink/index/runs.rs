@@ -218,6 +218,7 @@ mod tests {
                 let entries: Vec<_> = (0..if step == 50 { 70_000 } else { step * 10 }).map(entry).collect();
                 index.insert(Run::new(&entries)).await.unwrap();
                 index.settle().await.unwrap();
+                index.sweep().await.unwrap();
                 all.extend(entries);
                 match step % 7 {
                     3 => index.close_slot(slot - 2),
@@ -234,5 +235,34 @@ mod tests {
             let rows: u64 = index.select(|_| true).await.unwrap().values().map(RoaringTreemap::len).sum();
             assert_eq!(rows, live.len() as u64);
         }
+    }
+    #[tokio::test]
+    async fn memory_follows_the_keys_and_not_the_changes() {
+        let (pool, mut rng) = (Budget::new(1 << 30), fastrand::Rng::with_seed(1));
+        let mut index = Index::new(pool.clone(), World::simulated(0, None));
+        let keys: Vec<_> = (0..2000).map(|_| KeyHash(rng.u128(..))).collect();
+        let mut rows = HashMap::<usize, Entry>::default();
+        for commit in 0..600 {
+            let is_compaction = commit % 100 == 0;
+            let changed = rng.choose_multiple(0..keys.len(), if is_compaction { keys.len() } else { 100 });
+            if is_compaction {
+                rows.drain().for_each(|(_, old)| index.close_slot(old.slot));
+            }
+            let (slot, mut entries) = (index.open_slot(Arc::default()), Vec::new());
+            for (key, row) in changed.into_iter().zip(0..) {
+                let new = Entry { hash: keys[key], kind: Kind::Row, rank: Rank::UNKNOWN, slot, row };
+                if let Some(old) = rows.insert(key, *entries.push_mut(new)) {
+                    let mask = index.slots.0[&old.slot].iter().chain([old.row.into()]).collect();
+                    index.set_mask(old.slot, Arc::new(mask));
+                }
+            }
+            index.sweep().await.unwrap();
+            index.insert(Run::new(&entries)).await.unwrap();
+            let held: usize = index.runs.iter().map(|run| run.len()).sum();
+            assert!(held <= keys.len() * SWEPT_AT, "{held} entries after commit {commit}");
+        }
+        let mut found = index.find(&keys).await.unwrap();
+        found.sort_by_key(|(key, _)| *key);
+        assert!(found == Vec::from_iter((0..keys.len()).map(|key| (key, rows[&key]))));
     }
 }
