@@ -82,6 +82,7 @@ const FILE_THREADS: usize = 6;
 pub fn run_to_exit(log_format: LogFormat, work: impl Future<Output = Result<()>>) -> ExitCode {
     logging::start(log_format);
     let outcome = tokio::runtime::Builder::new_multi_thread()
+        .on_thread_park(crate::runtime::allocator::give_back_if_due)
         .max_blocking_threads(FILE_THREADS)
         .enable_all()
         .build()

@@ -1,7 +1,8 @@
 //! Keeps what the allocator holds back within `--memory`.
 //!
 //! It keeps freed pages for a second, since using one again is far faster than getting a new one. Near the bound,
-//! they are given back at once.
+//! they are given back at once. A thread with little to do would keep those of its last great job for good, so each
+//! also gives them back now and then.
 
 use std::cell::Cell;
 use std::fs::File;
@@ -12,11 +13,15 @@ use std::time::{Duration, Instant};
 /// What may be allocated between two looks.
 const HEADROOM: usize = 44 << 20;
 const LOOK_EVERY: Duration = Duration::from_millis(2);
+const GIVE_BACK_EVERY: Duration = Duration::from_secs(10);
 
 /// Linux's account of the process, and the resident size from which pages are given back.
 static WATCHED: OnceLock<(File, usize)> = OnceLock::new();
 
-thread_local!(static LOOKED_AT: Cell<Option<Instant>> = const { Cell::new(None) });
+thread_local! {
+    static LOOKED_AT: Cell<Option<Instant>> = const { Cell::new(None) };
+    static GAVE_BACK_AT: Cell<Instant> = Cell::new(Instant::now());
+}
 
 /// Only the first call counts.
 pub fn bound(bytes: usize) {
@@ -26,16 +31,29 @@ pub fn bound(bytes: usize) {
 }
 
 /// Call after work that frees much. Each thread can give back only the pages that it got.
-#[allow(unsafe_code)]
 pub(super) fn trim() {
     let Some((status, limit)) = WATCHED.get() else { return };
     if LOOKED_AT.get().is_none_or(|last| last.elapsed() >= LOOK_EVERY) {
         if resident(status) > Some(*limit) {
-            // SAFETY: it touches only memory that has been freed, and any thread may call it.
-            unsafe { libmimalloc_sys::mi_collect(true) }
+            give_back();
         }
+        give_back_if_due();
         LOOKED_AT.set(Some(Instant::now()));
     }
+}
+
+/// For a thread that is about to sleep.
+pub fn give_back_if_due() {
+    if GAVE_BACK_AT.get().elapsed() >= GIVE_BACK_EVERY {
+        give_back();
+    }
+}
+
+#[allow(unsafe_code)]
+fn give_back() {
+    // SAFETY: it touches only memory that has been freed, and any thread may call it.
+    unsafe { libmimalloc_sys::mi_collect(true) }
+    GAVE_BACK_AT.set(Instant::now());
 }
 
 fn resident(status: &File) -> Option<usize> {

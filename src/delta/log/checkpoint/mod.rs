@@ -9,6 +9,8 @@ pub use self::read::Reader;
 use super::listing::{LAST_CHECKPOINT, LastCheckpoint};
 use super::{Log, Version};
 
+/// The actions that are read or written at a time. Each takes some kilobytes on its way through JSON.
+const BATCH_ROWS: usize = 256;
 impl Log {
     /// The last multiple of the table's interval, whichever writer took that version.
     pub fn due_checkpoint(&self) -> Option<Version> {

@@ -73,7 +73,7 @@ impl Reader {
         let schema = builder.parquet_schema();
         let leaves = (0..schema.num_columns()).filter(|leaf| wanted(schema.column(*leaf).path().parts()));
         let mask = ProjectionMask::leaves(schema, leaves);
-        Ok(builder.with_projection(mask).with_batch_size(2048).build()?)
+        Ok(builder.with_projection(mask).with_batch_size(super::BATCH_ROWS).build()?)
     }
 }
 

@@ -19,6 +19,7 @@ use parquet::file::properties::WriterProperties;
 use tempfile::SpooledTempFile;
 use xxhash_rust::xxh3::xxh3_128;
 
+use super::BATCH_ROWS;
 use crate::delta::disk_failure;
 use crate::delta::log::actions::{Action, DeletionVector};
 use crate::delta::log::listing::Checkpoint;
@@ -31,7 +32,6 @@ use crate::runtime::Backoff;
 const PART_BYTES: usize = 32 << 20;
 /// The compressed adds that wait in memory. More go to a temporary file.
 const DEFERRED_BYTES: usize = 8 << 20;
-const BATCH_ROWS: usize = 1024;
 
 /// The checkpoint, and how many actions it holds.
 pub async fn write(log: &Log, version: Version, gone: &(dyn Fn(&str) -> bool + Sync)) -> Result<(Checkpoint, u64)> {
@@ -42,7 +42,7 @@ pub async fn write(log: &Log, version: Version, gone: &(dyn Fn(&str) -> bool + S
     let mut tombstones =
         Tombstones { expired: store.world.now().before(retention).millis(), kept_until: HashMap::default() };
     let (mut output, mut adds, mut count) = (Output::new(&log.store, &path)?, DeferredAdds::new()?, 0);
-    let mut rows = arrow_json::ReaderBuilder::new(schema()).build_decoder()?;
+    let mut rows = arrow_json::ReaderBuilder::new(schema()).with_batch_size(BATCH_ROWS).build_decoder()?;
     let mut replay = log.replay(Some(version), Wanted::Everything);
     while let Some(mut actions) = replay.next().await? {
         actions.retain_mut(|action| action.remove.as_ref().is_none_or(|it| !gone(&it.path)) && tombstones.keep(action));
