@@ -132,6 +132,8 @@ def test_a_write_whose_staging_file_is_deleted_is_made_again(alluvium, table):
                         deleted[kind], left[kind] = deleted[kind] + 1, 0
     worker.communicate()
     assert worker.returncode == 0 and ids(table) == list(range(sent))
+
+
 def test_a_running_writer_goes_on_past_its_next_checkpoints(alluvium, table):
     worker = alluvium.start("ingest", "-", table, "--flush-messages", "1", "--partition-by", "user")
     worker.stdin.write(lines([{"id": -1, "user": "lovelace"}, *numbered(0, 110, user="other")]))
