@@ -1,6 +1,6 @@
 //! The fold itself: a function of the changes and of what the table has said.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use foldhash::{HashMap, HashSet};
 
@@ -42,8 +42,10 @@ pub struct Folding<'a> {
     /// The keys that the database has been asked for.
     pub reread: HashSet<usize>,
     /// A key change's create that is ahead of its delete, and its key's later changes.
-    parked: BTreeMap<usize, Vec<usize>>,
+    parked: BTreeMap<usize, VecDeque<usize>>,
+    /// Those creates by their positions, and in the database's order. Some may have been taken since.
     awaited: HashMap<i64, usize>,
+    waiting: BTreeSet<(Option<Timestamp>, i64, usize)>,
     /// The ranks under which the refused changes hold their keys.
     held: BTreeMap<usize, Rank>,
     /// Each key's refused changes that a whole row or a delete makes moot.
@@ -75,6 +77,7 @@ impl ChangeBatch {
             reread: self.changes.iter().filter(|change| change.traits.is_reread).filter_map(|it| it.key).collect(),
             parked: BTreeMap::new(),
             awaited: HashMap::default(),
+            waiting: BTreeSet::new(),
             held: BTreeMap::new(),
             incomplete: BTreeMap::new(),
         };
@@ -111,33 +114,65 @@ impl Folding<'_> {
     fn offer(&mut self, index: usize) {
         let change = &self.batch.changes[index];
         if let Some(parked) = change.key.and_then(|key| self.parked.get_mut(&key)) {
-            return parked.push(index);
+            return parked.push_back(index);
         }
-        if let (Op::Partial(..), Some(key), Some(position)) = (&change.op, change.key, change.rank.position)
-            && change.traits.is_create
-            && change.order != Order::Exact
-            && self.vacated_at(position).is_none()
-        {
-            self.awaited.insert(position, key);
-            self.parked.insert(key, vec![index]);
-            return;
+        if let Some(key) = change.key.filter(|_| self.begins_to_wait(index)) {
+            return drop(self.parked.insert(key, [index].into()));
         }
         // A truncate would make them outdated, and a history must have them.
         if self.batch.keeps_history && matches!(change.op, Op::Truncate) {
             self.take_parked();
         }
         self.take(index);
-        let deleted_at = change.rank.position.filter(|_| matches!(change.op, Op::Delete));
-        if let Some(parked) = deleted_at.and_then(|position| self.parked.remove(&self.awaited.remove(&position)?)) {
-            parked.into_iter().for_each(|index| self.take(index));
+        if let Some(create) = self.woken_by(index) {
+            self.release(create);
         }
     }
 
-    fn take_parked(&mut self) {
-        self.awaited.clear();
-        while let Some((_, parked)) = self.parked.pop_first() {
-            parked.into_iter().for_each(|index| self.take(index));
+    /// Whether it is a key change's create that is ahead of its delete.
+    #[inline]
+    fn begins_to_wait(&mut self, index: usize) -> bool {
+        let change = &self.batch.changes[index];
+        let (Op::Partial(..), Some(position)) = (&change.op, change.rank.position) else { return false };
+        let waits = change.traits.is_create && change.order != Order::Exact && self.vacated_at(position).is_none();
+        if waits {
+            self.awaited.insert(position, index);
+            self.waiting.insert((change.logged.time, position, index));
         }
+        waits
+    }
+
+    /// The create that has waited for a change.
+    #[inline]
+    fn woken_by(&mut self, index: usize) -> Option<usize> {
+        let change = &self.batch.changes[index];
+        self.awaited.remove(&change.rank.position.filter(|_| matches!(change.op, Op::Delete))?)
+    }
+
+    /// Takes a waiting create and the changes behind it, among which may be halves of other key changes.
+    fn release(&mut self, create: usize) {
+        let mut creates = vec![create];
+        while let Some(create) = creates.pop() {
+            let is_first = |key: &usize| self.parked.get(key).is_some_and(|parked| parked.front() == Some(&create));
+            let Some(key) = self.batch.changes[create].key.filter(is_first) else { continue };
+            let mut parked = self.parked.remove(&key).unwrap_or_default();
+            while let Some(index) = parked.pop_front() {
+                self.take(index);
+                creates.extend(self.woken_by(index));
+                if parked.front().is_some_and(|next| self.begins_to_wait(*next)) {
+                    self.parked.insert(key, parked);
+                    break;
+                }
+            }
+        }
+    }
+
+    /// The oldest first, since a later one's delete may be parked behind it.
+    fn take_parked(&mut self) {
+        while let Some((.., create)) = self.waiting.pop_first() {
+            self.release(create);
+        }
+        self.awaited.clear();
     }
 
     pub fn vacated_at(&self, position: i64) -> Option<Current> {
