@@ -163,6 +163,32 @@ def test_a_create_that_overtakes_its_delete_is_completed_at_once_or_by_a_redrive
     assert values(tmp_path / "apart") == values(tmp_path / "together") == [{"id": 2, "t": LONG, "n": 1}]
 
 
+@pytest.mark.parametrize("moves", [[2, 5, 3], [5, 2, 3], [5, 3, 2]])
+def test_key_changes_behind_a_replayed_one_are_completed(alluvium, table, moves):
+    def move(old, new, lsn):
+        return [change("d", {"id": old}, lsn), change("c", {"id": new, "text": TOAST}, lsn)]
+
+    first, second, third = moves
+    alluvium.land([change("c", {"id": 1, "text": LONG}, 10), *move(1, first, 20)], table, *MIRROR)
+    known = [change("u", {"id": id, "text": "gone"}, 5) for id in (third, second)]
+    gone = [change("d", {"id": id}, 6) for id in (third, second)]
+    later = [*move(first, second, 30), *move(second, third, 40)]
+    report = alluvium.land([*known, *gone, *move(1, first, 20), *later], table, *MIRROR)
+    assert report["dead_letters"] == 0
+    assert [(row["id"], row["text"]) for row in rows(table)] == [(third, LONG)]
+
+
+@pytest.mark.parametrize("path", ["t", "{table}"])
+@pytest.mark.parametrize("start", ["nothing", "a truncate", "a fraction", "a schema"])
+def test_a_delete_before_any_row_keeps_a_late_change_out_whatever_type_the_key_gets(alluvium, tmp_path, path, start):
+    options = [tmp_path / "lake" / path, *MIRROR, *(["--schema", "id double"] if start == "a schema" else [])]
+    if start in ("a truncate", "a fraction"):
+        alluvium.land([change("t", None, 1) if start == "a truncate" else change("d", {"id": 0.5}, 1)], *options)
+    alluvium.land([change("d", {"id": 4}, 20)], *options)
+    alluvium.land([change("c", {"id": 7.5}, 30), change("u", {"id": 4}, 10)], *options)
+    assert ids(tmp_path / "lake" / "t") == [7.5]
+
+
 def test_schema_blocks_give_scales_units_and_types(alluvium, table):
     decimal = {"type": "bytes", "name": "org.apache.kafka.connect.data.Decimal", "parameters": {"scale": "2"}}
     fields = {

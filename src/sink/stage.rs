@@ -19,7 +19,7 @@ use crate::lookup::Documents;
 use crate::merge::{Known, Lookup, Row};
 use crate::meter::Counts;
 use crate::model::{Column, KeyHash, Keying, RANK_COLUMNS, RowAddress, Style, TableField, Type};
-use crate::runtime::Allowance;
+use crate::runtime::{Allowance, World};
 use crate::schema::rescued::count_misfits;
 
 /// Short messages may need much memory: for the nulls of a wide table, and for long stored values.
@@ -251,7 +251,7 @@ impl TableWriter {
                 && !is_noted
                 && !is_described =>
             {
-                Definition::or_blank(basis, &folded.columns, world)?
+                with_key_types(Definition::or_blank(basis, &folded.columns, world)?, folded, world)?
             }
             _ => Definition::grown(basis, &folded.columns, &folded.partitions, world)?,
         };
@@ -275,6 +275,21 @@ impl TableWriter {
     }
 }
 
+/// A table with no rows keeps the types by which its markers' keys were hashed, or its first rows could choose others.
+fn with_key_types(table: Arc<Definition>, folded: &Folded, world: &World) -> Result<Arc<Definition>> {
+    if !table.is_blank() || (folded.effects.deleted.is_empty() && folded.effects.held.is_empty()) {
+        return Ok(table);
+    }
+    let mut columns = table.columns.clone();
+    for key in folded.keying.key.iter().filter_map(|name| Column::named(&folded.columns, name)) {
+        match Column::find(&columns, &key.name) {
+            Some(index) if columns[index].kind == key.kind => {}
+            Some(index) => columns[index] = key.clone(),
+            None => columns.push(key.clone()),
+        }
+    }
+    Ok(if columns == table.columns { table } else { Arc::new(table.with_columns(&columns, world)?) })
+}
 async fn look_up(database: &dyn Documents, wanted: BTreeMap<usize, Lookup>) -> Result<Vec<(usize, Option<Value>)>> {
     let mut collections = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
     for (key, Lookup { db, collection, id }) in wanted {

@@ -159,7 +159,9 @@ impl Destination {
                     fields.iter().find(|(field, _)| fold_name(field) == fold_name(name)).map(|(_, valued)| *valued);
                 found.or((options.cdc != Cdc::Off && options.rules.writes(name)).then_some(true))
             };
-            declared.retain(|column| has(&column.name).is_some());
+            // Deletes have no rows, and their keys must hash as the rows' do.
+            let key = fold_names(&self.keying.key);
+            declared.retain(|column| has(&column.name).is_some() || key.contains(&fold_name(&column.name)));
             partitions.retain(|partition| {
                 let field = partition.derivation.as_ref().map_or(&partition.column, |derivation| &derivation.of[0]);
                 !columns.is_empty() || has(field) == Some(true) || Column::find(declared, field).is_some()
