@@ -81,6 +81,7 @@ pub async fn run(arguments: Arguments) -> Result<()> {
     let (types, time_unit) = (schema.unwrap_or_default(), time_unit.filter(|unit| *unit != TimeUnit::Auto));
     let revision = &Revision {
         migrate: None,
+        basis: None,
         renames: rename,
         types,
         drops,

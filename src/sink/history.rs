@@ -32,6 +32,8 @@ use crate::schema::{Rename, free_name};
 const SEQUENCE: &str = "_sequence";
 /// In a column's metadata: its database table's id and its number there, which outlive a rename.
 const ORIGIN: &str = "alluvium.origin";
+/// In a column's metadata: how often the main table has changed its type.
+const RETYPED: &str = "alluvium.retyped";
 const MOST_REWRITES: usize = 4;
 const OWN: [(&str, Type); 4] =
     [("_op", Type::String), (POSITION, Type::Long), ("_changed_at", Type::Timestamp), (SEQUENCE, Type::Long)];
@@ -95,6 +97,18 @@ fn grow(ours: &mut Vec<Column>, theirs: &[Column]) -> bool {
     differs
 }
 
+/// The history may have the main table's new type already, from a writer that lost. Its columns must change all the
+/// same, since that stops a slower writer that is about to give it the old type.
+fn count_retypes(ours: &mut [Column], theirs: &[Column]) {
+    for mut theirs in theirs.iter().cloned() {
+        let mut count = 0;
+        theirs.visit(&mut |column| count += column.notes.former_types.len() as u64);
+        let Some(metadata) = find(ours, &theirs.name).map(|index| &mut ours[index].metadata) else { continue };
+        if count > metadata.get(RETYPED).and_then(|known| known.as_u64()).unwrap_or(0) {
+            metadata.insert(RETYPED.to_owned(), count.into());
+        }
+    }
+}
 /// The renames that `ours` need to be like `theirs`, or if there are none, the types.
 fn revision(ours: &[Column], theirs: &[Column]) -> Revision {
     let rename = |column: &Column| {
@@ -307,11 +321,13 @@ impl History {
                     rewrites <= MOST_REWRITES + wanted.len(),
                     "its columns cannot be given the table's types; give --history a new place"
                 );
-                self.rewrite(main, &revision, budgets).await?;
+                let basis = current.map(|it| it.columns.clone());
+                self.rewrite(main, &Revision { basis, ..revision }, budgets).await?;
                 continue;
             }
             if !must_rewrite {
                 grow(&mut columns, &wanted);
+                count_retypes(&mut columns, &wanted);
             }
             let mut definition = Definition::grown(current.as_ref(), &columns, &[], &world)?;
             if definition.hashed != to.hashed && current.is_none() {

@@ -30,6 +30,8 @@ pub struct Revision {
     pub date_order: Option<DateOrder>,
     /// In place of all these: what a mirror is to become, from whatever it is by then.
     pub migrate: Option<Migrate>,
+    /// The columns that it was worked out from. A table that has others by now is left as it is.
+    pub basis: Option<Vec<Column>>,
 }
 
 pub struct Plan {

@@ -79,7 +79,8 @@ impl Table {
         for _ in 0..MOST_ROUNDS {
             self.refresh().await?;
             let from = self.existing()?.clone();
-            if from.is_blank() || (rewrite.is_automatic && !from.awaits_rewrite()) {
+            let is_outdated = rewrite.revision.basis.as_ref().is_some_and(|basis| *basis != from.columns);
+            if from.is_blank() || is_outdated || (rewrite.is_automatic && !from.awaits_rewrite()) {
                 return Ok(None);
             }
             if is_spent(&from, losses) {
