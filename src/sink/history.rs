@@ -109,6 +109,7 @@ fn count_retypes(ours: &mut [Column], theirs: &[Column]) {
         }
     }
 }
+
 /// The renames that `ours` need to be like `theirs`, or if there are none, the types.
 fn revision(ours: &[Column], theirs: &[Column]) -> Revision {
     let rename = |column: &Column| {

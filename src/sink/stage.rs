@@ -290,6 +290,7 @@ fn with_key_types(table: Arc<Definition>, folded: &Folded, world: &World) -> Res
     }
     Ok(if columns == table.columns { table } else { Arc::new(table.with_columns(&columns, world)?) })
 }
+
 async fn look_up(database: &dyn Documents, wanted: BTreeMap<usize, Lookup>) -> Result<Vec<(usize, Option<Value>)>> {
     let mut collections = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
     for (key, Lookup { db, collection, id }) in wanted {

@@ -149,6 +149,7 @@ fn letters_that_another_writer_published_during_a_lost_reply_are_not_published_a
 fn a_slow_writer_does_not_give_a_history_the_type_that_its_table_has_left() {
     run(8928, upserts::simulate);
 }
+
 #[test]
 fn a_mirror_ends_equal_to_its_database_whatever_fails() {
     seeds().for_each(|seed| drop(run(seed, upserts::simulate)));

@@ -270,6 +270,7 @@ impl Run {
         })?;
         Ok((self.len() * counted).checked_div(seen).unwrap_or(self.len()))
     }
+
     pub fn for_each(&self, mut each: impl FnMut(Entry)) -> Result<()> {
         let step_bits = bits_for(self.len(), MERGED_BITS).min(self.bits);
         (0..1 << step_bits).try_for_each(|step| self.read(covering(step, step_bits, self.bits), &mut each))

@@ -105,6 +105,7 @@ impl Index {
     fn most_merged(&self) -> usize {
         self.pool.limit() / (ENTRY_BYTES * 8)
     }
+
     /// Moves the entries to disk if the pool is full and this index holds a good part of it.
     pub async fn shrink(&mut self) -> Result<()> {
         self.count();
@@ -236,6 +237,7 @@ mod tests {
             assert_eq!(rows, live.len() as u64);
         }
     }
+
     #[tokio::test]
     async fn memory_follows_the_keys_and_not_the_changes() {
         let (pool, mut rng) = (Budget::new(1 << 30), fastrand::Rng::with_seed(1));

@@ -11,6 +11,7 @@ use super::{Log, Version};
 
 /// The actions that are read or written at a time. Each takes some kilobytes on its way through JSON.
 const BATCH_ROWS: usize = 256;
+
 impl Log {
     /// The last multiple of the table's interval, whichever writer took that version.
     pub fn due_checkpoint(&self) -> Option<Version> {
