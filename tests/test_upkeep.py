@@ -108,6 +108,24 @@ def test_a_compaction_finishes_beside_a_writer_that_never_pauses(alluvium, tmp_p
     assert found == dict.fromkeys(range(400), -1) | {row["id"]: row["v"] for row in updates[: max(found.values()) + 1]}
 
 
+@pytest.mark.parametrize("command", [["optimize"], ["erase", "--match", "id=0"]], ids=["optimize", "erase"])
+def test_a_large_commit_gets_in_between_those_of_an_appender_that_never_pauses(alluvium, tmp_path, s3, remote, command):
+    def is_large(request):
+        return request.is_commit and b'"remove"' in request.body
+
+    alluvium.land(numbered(0, 40), remote, "--flush-messages", 10)
+    (tmp_path / "more").write_bytes(lines(numbered(40, 100_000)))
+    s3.fault = lambda request: time.sleep(0.4 if is_large(request) else 0.02 * (request.method == "PUT"))
+    writer = alluvium.start("ingest", "more", remote, "--flush-messages", 2)
+    wait_until(lambda: delta(remote).version() > 5)
+    alluvium.run(command[0], remote, *command[1:])
+    assert writer.poll() is None and 0 < sum(map(is_large, s3.requests)) < 30
+    writer.terminate()
+    assert writer.wait(120) == 0
+    found = ids(remote)
+    assert found == list(range(command[0] == "erase", found[-1] + 1))
+
+
 def test_vacuum_deletes_only_what_has_expired(alluvium, tmp_path, table):
     alluvium.land(numbered(0, 4, v="a"), table, *KEYED, "--flush-messages", 2)
     for v in "bc":

@@ -20,6 +20,8 @@ use crate::runtime::{Backoff, Safeguard};
 
 /// How many commits go by without meeting another writer before we stop looking for one first.
 const CONFLICT_MEMORY: u8 = 4;
+/// A large entry is slower to write than a writer's next one. Upkeep that loses so often is sent back, to ask for a turn.
+const RACES_FOR_UPKEEP: u32 = 3;
 
 /// A commit, with what it was planned on.
 #[derive(Clone)]
@@ -86,7 +88,8 @@ pub enum Stale {
     Positions,
     /// The columns or the partitioning changed.
     Layout,
-    /// Another writer removed a file that we meant to remove, or came before an exclusive commit.
+    /// Another writer removed a file that we meant to remove, came before an exclusive commit, or keeps coming before
+    /// upkeep that removes files.
     Files,
     /// Another writer has landed some of the messages.
     Duplicates,
@@ -137,7 +140,7 @@ impl Table {
 
     async fn attempt_until_decided(&mut self, proposal: &Proposal) -> Result<CommitOutcome> {
         let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(2));
-        let (mut in_doubt, mut attempt) = (None::<Version>, 0u64);
+        let (mut in_doubt, mut attempt, mut lost) = (None::<Version>, 0u64, 0);
         // The ledger that the commit gives, with the manifest that it was made from.
         let (pipeline, mut next) = (Arc::from(&*proposal.note.pipeline), None::<(i64, Ledger)>);
         loop {
@@ -151,7 +154,8 @@ impl Table {
                     self.recent_conflicts.saturating_sub(1)
                 };
             }
-            if let Some(version) = in_doubt.filter(|version| Some(*version) <= self.log.version)
+            let taken = in_doubt.filter(|version| Some(*version) <= self.log.version);
+            if let Some(version) = taken
                 && self.world().has(Safeguard::OwnCommit)
                 && self.log.note(version).await?.is_some_and(|note| note.batch == proposal.note.batch)
             {
@@ -163,8 +167,12 @@ impl Table {
             if let Some(stale) = self.staleness(proposal).await? {
                 return Ok(CommitOutcome::Stale(stale));
             }
+            // Only once the version is another's, since a request that timed out may still land.
+            lost += u32::from(taken.is_some());
             if proposal.upkeep.is_none() {
                 self.warn_of_restore();
+            } else if lost == RACES_FOR_UPKEEP && !proposal.removes.is_empty() {
+                return Ok(CommitOutcome::Stale(Stale::Files));
             }
             if !proposal.ledger.is_empty() {
                 let ledger = self.ledger(&pipeline).await?.clone();

@@ -1,7 +1,8 @@
 //! A turn for a compaction or a rewrite that keeps losing.
 //!
-//! Carrying masks over takes more requests than an upsert does, so a writer that commits without a
-//! pause always gets in first. The compaction then says so in the log, and writers wait a moment.
+//! Carrying masks over takes more requests than an upsert does, and a large entry takes longer than an append's, so a
+//! writer that commits without a pause always gets in first. The compaction then says so in the log, and writers wait
+//! a moment.
 
 use std::time::Duration;
 
