@@ -12,7 +12,7 @@ import psycopg
 import pytest
 from support.database import LARGE
 from support.program import wait_until
-from support.readers import count
+from support.readers import count, query
 
 SEEDS = range(int(os.environ.get("KILL_SEEDS", "2")))
 KEYS = 400
@@ -119,11 +119,16 @@ def test_under_pgbench(db):
 
 
 def test_a_killed_copy_goes_on_where_it_was(db):
+    def before_the_first_gap():
+        """Ranges are read side by side, so later rows may land first."""
+        landed = query(db.table("t"), "select id from t")["id"].to_pylist()
+        return min(set(range(1, 20002)) - set(landed)) - 1
+
     db("create table t as select generate_series(1, 20000) id", "alter table t add primary key (id)")
     worker = db.follow("--flush-messages", "500")
-    wait_until(lambda: count(db.table("t")) > 5000)
+    wait_until(lambda: count(db.table("t")) > 5000 and before_the_first_gap() > 5000)
     worker.kill()
     worker.wait()
-    copied = count(db.table("t"))
+    copied = before_the_first_gap()
     assert db.drain()["rows"] < 20000 - copied + 3000
     db.assert_mirrored("t")
